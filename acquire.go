@@ -1,0 +1,223 @@
+package distlock
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"time"
+
+	"github.com/distlock/distlock/driver"
+)
+
+const (
+	// silence is how long a request may go unanswered before a caller whose
+	// context ends is told of an outage too.
+	silence = 50 * time.Millisecond
+	// withdrawalPatience is how long a caller that was turned away waits for its
+	// claim to go, so that it does not stand in the way of the next TryLock.
+	withdrawalPatience = 250 * time.Millisecond
+)
+
+// backoff is the pause after a number of failures in a row.
+func backoff(failures int) time.Duration {
+	pause := 4 * time.Millisecond << min(failures, 7)
+	return pause/2 + rand.N(pause/2)
+}
+
+func (m *mutex) acquire(ctx context.Context, try, inDo bool) (*Lease, error) {
+	if m.err != nil {
+		return nil, wrap("lock", m.name, m.err)
+	}
+	if ctx.Err() != nil {
+		return nil, wrap("lock", m.name, whyEnded(ctx))
+	}
+	w := &waiter{lease: newLease(ctx, m, inDo), try: try || m.try, wake: make(chan struct{}, 1)}
+	if err := m.locker.await(ctx, w); err != nil {
+		w.lease.end(err)
+		return nil, wrap("lock", m.name, err)
+	}
+	return w.lease, nil
+}
+
+// await returns nil once w has its lease.
+func (l *Locker) await(ctx context.Context, w *waiter) error {
+	m := w.lease.mutex
+	patience := m.wait
+	if w.try {
+		patience = l.config.Timeout
+	}
+	waiting := ctx
+	if patience > 0 {
+		var cancel context.CancelFunc
+		waiting, cancel = context.WithTimeout(ctx, patience)
+		defer cancel()
+	}
+
+	l.mu.Lock()
+	if l.closing {
+		l.mu.Unlock()
+		return ErrClosed
+	}
+	q := l.lineFor(m.name)
+	if err := q.join(w); err != nil {
+		l.mu.Unlock()
+		return err
+	}
+	began := time.Now()
+	for ended := false; w.place != nil && !ended; {
+		ended = q.step(waiting, w)
+	}
+	timedOut, obstacle, own := w.place != nil, q.obstacle, q.claim
+	if timedOut {
+		q.dismiss(w, errNoAnswer)
+	}
+	if w.err == nil {
+		l.mu.Unlock()
+		return nil
+	}
+	q.advance()
+	withdrawn := own != nil && own.state == retired
+	l.mu.Unlock()
+
+	switch {
+	case timedOut && ctx.Err() != nil:
+		if obstacle == nil && time.Since(began) >= silence {
+			obstacle = errNoAnswer
+		}
+		if errors.Is(obstacle, ErrLocked) {
+			obstacle = nil
+		}
+		return both(whyEnded(ctx), obstacle)
+	case timedOut && obstacle != nil:
+		w.err = obstacle
+	}
+	if withdrawn && errors.Is(w.err, ErrLocked) {
+		_ = own.awaitRelease(ctx, withdrawalPatience) // it goes on in the background
+	}
+	return w.err
+}
+
+// step makes one attempt if that is up to w, and otherwise sleeps until
+// something changes. It unlocks mu meanwhile, and reports whether ctx has ended.
+func (q *line) step(ctx context.Context, w *waiter) (ended bool) {
+	var due <-chan time.Time
+	if q.front() == w && !q.held() && q.releasing == 0 {
+		if q.claim == nil || !q.claim.due.After(time.Now()) {
+			return q.attempt(ctx, w)
+		}
+		due = time.After(time.Until(q.claim.due))
+	}
+	q.locker.mu.Unlock()
+	defer q.locker.mu.Lock()
+	select {
+	case <-w.wake:
+	case <-due:
+	case <-ctx.Done():
+		return true
+	}
+	return false
+}
+
+// attempt asks the store once, with mu unlocked, and acts on the answer.
+func (q *line) attempt(ctx context.Context, w *waiter) (ended bool) {
+	l := q.locker
+	if q.claim == nil {
+		q.claim = l.newClaim(q)
+	}
+	c := q.claim
+	c.woken, c.dropped, w.driving = false, false, true
+	l.mu.Unlock()
+
+	bounded, cancel := context.WithTimeout(ctx, l.config.Timeout)
+	sent := time.Now()
+	status, err := c.try(bounded, cancel, !w.try)
+	timedOut := bounded.Err() != nil || errors.Is(err, context.DeadlineExceeded)
+	cancel()
+	now := time.Now()
+	deadline, limited := ctx.Deadline()
+	ended = ctx.Err() != nil
+	if !ended && limited && !now.Before(deadline) {
+		<-ctx.Done() // a socket's deadline can fire just before the context's
+		ended = true
+	}
+
+	l.mu.Lock()
+	w.driving, c.interrupt = false, nil
+	c.due = now // unless the answer says otherwise
+	switch {
+	case l.closing:
+		q.dismiss(w, ErrClosed)
+	case err != nil && ended:
+		if now.Sub(sent) >= l.config.Timeout/2 {
+			q.obstacle = errNoAnswer // whatever the store said before
+		}
+	case errors.Is(err, ErrCapacity):
+		c.recheck(now, status.Recheck, w.try)
+		q.report(err)
+	case err != nil && (timedOut || errors.Is(err, ErrUnavailable)):
+		q.failed(now, asOutage(err))
+	case err != nil:
+		q.dismiss(w, err)
+	case !status.Held:
+		c.failures = 0
+		c.recheck(now, status.Recheck, w.try)
+		q.report(ErrLocked)
+	case c.dropped || l.info.TTL > 0 && !now.Before(l.validUntil(status.Expires)):
+		// The grant is too old to rely on, so start again.
+		c.retireInBackground()
+		q.report(errNoAnswer)
+	default:
+		c.hold(now, status)
+		q.grant(now)
+	}
+	return ended
+}
+
+// failed plans the next attempt after an outage. A first failure is often a
+// connection that went stale while idle, so even TryLock gets a second chance.
+func (q *line) failed(now time.Time, outage error) {
+	c := q.claim
+	c.failures++
+	if c.failures == 1 {
+		q.obstacle = outage
+		return
+	}
+	c.due = now.Add(backoff(c.failures))
+	q.report(outage)
+}
+
+// try calls the driver, without mu.
+func (c *claim) try(ctx context.Context, cancel context.CancelFunc, wait bool) (driver.Status, error) {
+	l := c.locker
+	var err error
+	stored := c.stored
+	if stored == nil {
+		stored, err = l.store.NewClaim(driver.Request{Name: c.line.name, ID: newID(), Listener: c})
+		if err != nil {
+			return driver.Status{}, err
+		}
+	}
+	l.mu.Lock()
+	c.stored, c.interrupt = stored, cancel
+	closing := l.closing
+	l.mu.Unlock()
+	if closing {
+		return driver.Status{}, ErrClosed
+	}
+	return stored.Try(ctx, wait)
+}
+
+// recheck plans a waiting claim's next attempt, which is also its heartbeat.
+func (c *claim) recheck(now time.Time, asked time.Duration, tookNoPlace bool) {
+	if c.woken || tookNoPlace {
+		return
+	}
+	pause := c.locker.config.TTL / 3
+	if ttl := c.locker.info.TTL; ttl > 0 {
+		pause = ttl / 3
+	}
+	if asked > 0 {
+		pause = min(pause, asked)
+	}
+	c.due = now.Add(pause)
+}

@@ -1,0 +1,184 @@
+package distlock_test
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/locktest"
+)
+
+func TestLostReplyIsRecoveredWithOneClaim(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		store.injectOnce(lostReply, "try")
+		lease := locktest.Lock(t, locker, "job")
+		equal(t, "claims", store.claims(), 1)
+		store.injectOnce(lostReply, "release")
+		must(t, lease.Unlock(t.Context()))
+		equal(t, "claims", store.claims(), 0)
+	})
+}
+
+func TestUnansweredAcquireIsWithdrawnOnceTheStoreIsBack(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		store.injectBy(func(_ int, operation string) fault {
+			return fault{err: distlock.ErrUnavailable, executed: operation == "try"}
+		})
+		_, err := locker.Mutex("job").TryLock(t.Context())
+		expect(t, err, distlock.ErrUnavailable, distlock.ErrLocked)
+		elapse(time.Hour)
+		equal(t, "claims in the outage", store.claims(), 1)
+		store.heal()
+		elapse(time.Second)
+		equal(t, "claims", store.claims(), 0)
+	})
+}
+
+func TestLockWaitsThroughAnOutageWithoutSpinning(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		store.inject(outage)
+		waiter := queue(t.Context(), locker, "job")
+		elapse(time.Minute)
+		if tries := store.count("try"); tries > 250 {
+			t.Fatalf("%d attempts in a minute", tries)
+		}
+		store.heal()
+		locktest.Granted(t, waiter, time.Second)
+	})
+}
+
+func TestEveryWaiterHearsOfAnOutage(t *testing.T) {
+	for name, f := range map[string]fault{"refused": outage, "silent": stall} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+				store.inject(f)
+				queue(t.Context(), locker, "job")
+				_, err := locker.Mutex("job").Lock(locktest.Within(t, time.Second))
+				expect(t, err, context.DeadlineExceeded)
+				expect(t, err, distlock.ErrUnavailable, distlock.ErrLocked)
+				_, err = locker.Mutex("job", distlock.WithWait(time.Minute)).Lock(t.Context())
+				expect(t, err, distlock.ErrUnavailable, distlock.ErrLocked, context.DeadlineExceeded)
+				_, err = locker.Mutex("job").TryLock(t.Context())
+				expect(t, err, distlock.ErrUnavailable, distlock.ErrLocked, context.DeadlineExceeded)
+			})
+		})
+	}
+}
+
+func TestRefusalFailsAtOnce(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		denied := errors.New("permission denied")
+		store.inject(fault{err: denied}, "try")
+		began := time.Now()
+		_, err := locker.Mutex("job").Lock(t.Context())
+		expect(t, err, denied, distlock.ErrUnavailable)
+		equal(t, "time taken", time.Since(began), 0)
+	})
+}
+
+func TestLocalWaitersAreServedInOrderAndCostOneClaim(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		lease := locktest.Lock(t, store.open(t), "job")
+		var waiters []<-chan locktest.Outcome
+		for range 200 {
+			waiters = append(waiters, queue(t.Context(), locker, "job"))
+		}
+		elapse(ttl)
+		equal(t, "claims", store.claims(), 2)
+		equal(t, "tries, with three heartbeats", store.count("try"), 5)
+		for _, waiter := range waiters {
+			token := lease.Token()
+			must(t, lease.Unlock(t.Context()))
+			if lease = locktest.Granted(t, waiter, time.Nanosecond); lease.Token() <= token {
+				t.Fatalf("token %d came after %d", lease.Token(), token)
+			}
+		}
+		equal(t, "releases: the first holder's, then one for each 64", store.count("release"), 4)
+		must(t, lease.Unlock(t.Context()))
+		equal(t, "claims", store.claims(), 0)
+	})
+}
+
+func TestHandoffEndsTenMillisecondsAfterTheGrant(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		first := locktest.Lock(t, locker, "job")
+		second, third := queue(t.Context(), locker, "job"), queue(t.Context(), locker, "job")
+		remote := queue(t.Context(), store.open(t), "job")
+		elapse(9 * time.Millisecond)
+		must(t, first.Unlock(t.Context()))
+		lease := locktest.Granted(t, second, time.Nanosecond)
+		equal(t, "the token of a handoff", lease.Token(), first.Token()+1)
+		must(t, first.Unlock(t.Context()))
+		must(t, lease.Context().Err())
+		elapse(time.Millisecond)
+		must(t, lease.Unlock(t.Context()))
+		must(t, locktest.Granted(t, remote, time.Nanosecond).Unlock(t.Context()))
+		locktest.Granted(t, third, time.Nanosecond)
+	})
+}
+
+func TestNextWaiterInheritsThePlaceInTheStore(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		lease := locktest.Lock(t, store.open(t), "job")
+		ctx, cancel := context.WithCancel(t.Context())
+		leaving, staying := queue(ctx, locker, "job"), queue(t.Context(), locker, "job")
+		queue(t.Context(), store.open(t), "job")
+		cancel()
+		expect(t, (<-leaving).Err, context.Canceled, distlock.ErrUnavailable, distlock.ErrLocked)
+		must(t, lease.Unlock(t.Context()))
+		locktest.Granted(t, staying, time.Nanosecond)
+	})
+}
+
+func TestLockBehindARefusedTryLockQueuesAtOnce(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		locktest.Lock(t, store.open(t), "job")
+		store.inject(fault{after: time.Millisecond})
+		go func() { _, _ = locker.Mutex("job").TryLock(t.Context()) }()
+		synctest.Wait()
+		queue(t.Context(), locker, "job")
+		elapse(2 * time.Millisecond)
+		equal(t, "claims", store.claims(), 2)
+	})
+}
+
+func TestTryLockDoesNotMeetItsOwnLockersRelease(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		lease := locktest.Lock(t, locker, "job")
+		store.inject(fault{before: time.Second}, "release")
+		expect(t, lease.Unlock(locktest.Within(t, 0)), context.DeadlineExceeded)
+		_, err := locker.Mutex("job").TryLock(t.Context())
+		must(t, err)
+	})
+}
+
+func TestCapacityMakesWaitersWaitButNeverHolders(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		store.room = 1
+		lease := locktest.Lock(t, locker, "first")
+		_, err := locker.Mutex("second").Lock(lease.Context())
+		expect(t, err, distlock.ErrCapacity)
+		waiter := queue(t.Context(), locker, "second")
+		_, err = locker.Mutex("second").TryLock(t.Context())
+		expect(t, err, distlock.ErrCapacity, distlock.ErrLocked)
+		_, err = locker.Mutex("second").Lock(lease.Context())
+		expect(t, err, distlock.ErrCapacity)
+		must(t, lease.Unlock(t.Context()))
+		locktest.Granted(t, waiter, time.Nanosecond)
+	})
+}
+
+func TestLockOptionsThatLeaveNoTime(t *testing.T) {
+	simulate(t, func(t *testing.T, _ *simulation, locker *distlock.Locker) {
+		_, err := locker.Mutex("job", distlock.WithWait(0)).Lock(t.Context())
+		must(t, err)
+		_, err = locker.Mutex("job", distlock.WithWait(-time.Second)).Lock(t.Context())
+		expect(t, err, distlock.ErrLocked)
+		if _, err = locker.Mutex("other", distlock.WithMaxHold(0)).Lock(t.Context()); err == nil {
+			t.Fatal("a hold of no time was granted")
+		}
+	})
+}

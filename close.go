@@ -1,0 +1,126 @@
+package distlock
+
+import (
+	"context"
+	"fmt"
+	"time"
+)
+
+// These add up to less than the 5 s that Close promises.
+const (
+	functionGrace = 3500 * time.Millisecond
+	releaseGrace  = 800 * time.Millisecond
+	driverGrace   = 400 * time.Millisecond
+)
+
+// Close fails all waiters and ends every lease's context with [ErrClosed]. It
+// lets running Do functions return, releases all locks, and is back within 5 s.
+// Locks that the store cannot be told about expire there.
+//
+// If a function is still running after 3.5 s, Close returns an error. That
+// function keeps its lock until it returns or the TTL runs out, and the
+// Locker's connections stay open until then. Calling Close again is harmless.
+func (l *Locker) Close() error { return l.closeOnce() }
+
+func (l *Locker) close() error {
+	began := time.Now()
+	l.stopWork()
+	l.waitUntil(functionGrace, func() bool { return l.running == 0 })
+	l.endRenewing()
+	running, released := l.releaseIdle()
+	// Time that the functions did not need goes to a Locker with many locks.
+	grace := releaseGrace + min(time.Duration(released)*time.Millisecond, max(functionGrace-time.Since(began), 0))
+	if !l.waitUntil(grace, func() bool { return len(l.claims) <= running }) {
+		l.config.Logger.Warn("distlock: closed before the store confirmed every release; the rest will expire")
+	}
+	if running == 0 {
+		return l.shutDown()
+	}
+	go func() {
+		l.waitUntil(l.config.TTL+releaseGrace, func() bool { return len(l.claims) == 0 })
+		_ = l.shutDown() // Close has returned, so there is nobody to tell
+	}()
+	return fmt.Errorf("distlock: close: %d function(s) still running under a lock after %v: make them return when their context ends", running, functionGrace)
+}
+
+// stopWork turns away all waiters and tells all holders.
+func (l *Locker) stopWork() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.closing = true
+	for _, q := range l.lines {
+		for place := q.waiters.Back(); place != nil; {
+			w := place.Value.(*waiter)
+			place = place.Prev()
+			if !w.driving {
+				q.dismiss(w, ErrClosed)
+			} else if q.claim.interrupt != nil {
+				q.claim.interrupt()
+			}
+		}
+		if q.held() {
+			q.claim.lease.end(ErrClosed)
+		}
+		q.advance()
+	}
+}
+
+// releaseIdle releases every hold that no function is running under.
+func (l *Locker) releaseIdle() (running, released int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for c := range l.claims {
+		if (c.state == holding || c.state == lapsed) && !c.lease.inDo {
+			c.lease.spoil(ErrClosed)
+			c.retireInBackground()
+			released++
+		}
+	}
+	return l.running, released
+}
+
+func (l *Locker) shutDown() error {
+	l.mu.Lock()
+	l.endLife()
+	for c := range l.claims {
+		if c.state == holding || c.state == lapsed {
+			c.lease.spoil(errNotRenewed)
+			c.retireInBackground()
+		}
+	}
+	l.mu.Unlock()
+
+	ctx, cancel := context.WithTimeout(context.Background(), driverGrace)
+	defer cancel()
+	err := l.store.Close(ctx)
+	l.goroutines.Wait()
+	if err != nil {
+		return fmt.Errorf("distlock: close: %w", err)
+	}
+	return nil
+}
+
+// waitUntil reports whether done, which runs under mu, came true within limit.
+func (l *Locker) waitUntil(limit time.Duration, done func() bool) bool {
+	timer := time.NewTimer(limit)
+	defer timer.Stop()
+	for {
+		l.mu.Lock()
+		ok := done()
+		l.mu.Unlock()
+		if ok {
+			return true
+		}
+		select {
+		case <-l.closeHeard:
+		case <-timer.C:
+			return false
+		}
+	}
+}
+
+func (l *Locker) tellClose() {
+	if l.closing {
+		signal(l.closeHeard)
+	}
+}

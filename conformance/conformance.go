@@ -1,0 +1,106 @@
+// Package conformance checks that a backend keeps distlock's contract.
+//
+// A backend's test starts its store, fills in a [Harness] and calls [Run]. The
+// suite uses the public API only, with separate Lockers as contenders. It puts
+// each Locker behind a loopback proxy of its own, through driver.Config.Dial,
+// and runs the test binary again for the holders that it kills and freezes.
+package conformance
+
+import (
+	"context"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/distlock/distlock"
+)
+
+// A Harness lets the suite reach a store and look into it. The suite gives each
+// case a prefix of its own, and runs many cases at once.
+type Harness struct {
+	// URL opens the store, in this process and in its children.
+	URL string
+	// TTL is the shortest that the store keeps well on a busy machine. The suite
+	// takes about ten of them.
+	TTL time.Duration
+	// Tick is how much later than the TTL the store may expire a hold, by design.
+	Tick time.Duration
+
+	// Claims counts the holders and waiters of one name. It may be nil for a
+	// backend that is not fair.
+	Claims func(ctx context.Context, prefix, name string) (int, error)
+	// Stored counts everything that the store keeps for a prefix, but for
+	// bookkeeping whose size has a fixed bound.
+	Stored func(ctx context.Context, prefix string) (int, error)
+	// Drop takes a lock from its only claimant, as an operator would.
+	Drop func(ctx context.Context, prefix, name string) error
+}
+
+// A property is one clause of the contract.
+type property struct {
+	name   string
+	checks []check
+}
+
+type check struct {
+	name  string
+	needs func(distlock.Guarantees) bool
+	run   func(*scene)
+}
+
+func always(distlock.Guarantees) bool       { return true }
+func processes(g distlock.Guarantees) bool  { return g.AcrossProcesses }
+func network(g distlock.Guarantees) bool    { return g.AcrossMachines }
+func freezing(g distlock.Guarantees) bool   { return g.AcrossProcesses && g.Expiry }
+func partitions(g distlock.Guarantees) bool { return g.AcrossMachines && g.Expiry }
+func fair(g distlock.Guarantees) bool       { return g.Fair }
+
+// The properties of one stage run together: they mostly wait. Those that keep
+// the processor busy stay apart from those that measure time.
+var stages = [][]property{
+	{mutualExclusion},
+	{deadlockFreedom, ownerOnlyRelease, renewal, toldFirst},
+	{fencing, names},
+	{nothingLeftBehind, cleanEnd},
+	{fairAndQuiet, promptAndHonest},
+}
+
+// Run checks every clause of the contract, each in a subtest of its name. It
+// skips only what the backend's Guarantees declare that it does not keep.
+func Run(t *testing.T, harness Harness) {
+	t.Helper()
+	locker, err := distlock.Open(t.Context(), harness.URL, distlock.WithTTL(harness.TTL))
+	if err != nil {
+		t.Fatal(err)
+	}
+	guarantees := locker.Guarantees()
+	if err := locker.Close(); err != nil {
+		t.Fatal(err)
+	}
+	if harness.Stored == nil || harness.Drop == nil || harness.Claims == nil && guarantees.Fair {
+		t.Fatal("the harness needs Stored and Drop, and Claims if the backend is fair")
+	}
+	for _, stage := range stages {
+		together(stage, func(p property) {
+			t.Run(p.name, func(t *testing.T) {
+				together(p.checks, func(c check) {
+					t.Run(c.name, func(t *testing.T) {
+						if !c.needs(guarantees) {
+							t.Skipf("not promised by %+v", guarantees)
+						}
+						c.run(newScene(t, harness, guarantees))
+					})
+				})
+			})
+		})
+	}
+}
+
+// together is used instead of t.Parallel, which allows one test for each processor.
+func together[T any](items []T, run func(T)) {
+	var running sync.WaitGroup
+	for _, item := range items {
+		running.Go(func() { run(item) })
+	}
+	running.Wait()
+}

@@ -1,0 +1,6 @@
+//go:build !unix
+
+package conformance
+
+func (c *child) freeze() { c.scene.Skip("this system has no signal that freezes a process") }
+func (c *child) thaw()   {}

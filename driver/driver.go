@@ -1,0 +1,137 @@
+// Package driver is the seam between distlock and a store. Programs that take
+// locks do not need it; those who write a backend do.
+//
+// A driver translates three operations on a claim into requests: try, renew and
+// release. Every timer, retry and local queue belongs to the core. Every method
+// that takes a context must return when that context ends, whatever the network does.
+package driver
+
+import (
+	"context"
+	"errors"
+	"time"
+)
+
+// The errors that the core acts on. Package distlock exports the same values.
+// Any other error from [Claim.Try] fails the caller at once.
+var (
+	// ErrUnavailable marks a failure that may pass. The request may or may not have taken effect.
+	ErrUnavailable = errors.New("store unavailable")
+	// ErrLost means that the store answered, and the hold is not there.
+	ErrLost = errors.New("lock lost")
+	// ErrCapacity means that the driver has no room for the claim. After it has
+	// returned this to a claim that waits, the driver calls Wake when there is room.
+	ErrCapacity = errors.New("no capacity for another lock")
+	// ErrInvalidName means that the store cannot hold the name.
+	ErrInvalidName = errors.New("invalid lock name")
+)
+
+// A Driver serves one Locker. Its methods are called from many goroutines.
+type Driver interface {
+	// Info describes the store. The core asks once.
+	Info() Info
+
+	// NewClaim prepares a claim without any I/O, so that an attempt whose
+	// outcome is unknown can always be withdrawn.
+	NewClaim(Request) (Claim, error)
+
+	// Renew extends the holds of claims that it made, and returns one result
+	// for each, in order. It never creates a hold. When ctx ends it returns the
+	// results that it has, so that one dead shard does not cost the other
+	// shards' locks. It may overlap a Release, or a slow Renew, of the same claim.
+	Renew(ctx context.Context, claims []Claim) []Renewal
+
+	// Close frees what the driver opened, fails the calls in flight and any
+	// later ones, and waits for the driver's goroutines.
+	Close(ctx context.Context) error
+}
+
+// A Claim is one bid for one name. The core never overlaps a claim's calls to
+// Try and Release, and never calls Try after Release. Two claims of one driver
+// on one name must exclude each other like any others.
+type Claim interface {
+	// Try takes the lock if it is this claim's turn. Otherwise, if wait is set,
+	// it takes or keeps a place in line. It does not block for the holder.
+	// It is repeatable: it recognises what an earlier call did, answered or not,
+	// and queues afresh if the place has expired.
+	Try(ctx context.Context, wait bool) (Status, error)
+
+	// Release removes the claim's hold or place, and never anyone else's. It is
+	// legal in every state. It returns ErrLost if Try reported a hold and that
+	// hold is gone. Nil and ErrLost both promise that no request still on its
+	// way can bring the claim back; after any other error the core calls again.
+	Release(ctx context.Context) error
+}
+
+// A Request describes a claim.
+type Request struct {
+	// Name is 1 to 1,024 bytes, not always text.
+	Name string
+	// ID is 32 random lower-case hex digits, never used twice.
+	ID string
+	// Shared marks a claim that may hold beside other shared claims. It is
+	// always safe to treat one as exclusive.
+	Shared bool
+	// Listener hears what the store says between calls.
+	Listener Listener
+}
+
+// A Listener's methods return at once and may be called from any goroutine, at
+// any time, also during the call that they concern.
+type Listener interface {
+	// Wake asks for an early Try if the claim waits, or an early Renew if it
+	// holds. A needless call costs one request.
+	Wake()
+	// Lost reports that a hold which Try granted is gone.
+	Lost()
+}
+
+// Status is the answer to a Try.
+type Status struct {
+	// Held reports that the claim has the lock.
+	Held bool
+	// Sequence, for a hold, is below 2^57 and greater than that of every earlier
+	// hold on the name. It is 0 if the store has no fencing.
+	Sequence int64
+	// Expires, for a hold, is the earliest moment at which the store may let it
+	// go: the time at which a confirming request was sent, plus the TTL.
+	Expires time.Time
+	// Recheck, if positive, asks for the next Try or Renew no later than this.
+	// Both come every third of the TTL anyway. It also counts beside ErrCapacity.
+	Recheck time.Duration
+}
+
+// A Renewal is the result of renewing one claim.
+type Renewal struct {
+	// Expires is as in [Status].
+	Expires time.Time
+	// Err is ErrLost if the hold is gone. Any other error means "don't know".
+	Err error
+}
+
+// Info describes a store as one Locker found it.
+type Info struct {
+	// TTL is how long a confirmed hold can be relied on, which may be less than
+	// was asked for. Zero means that holds do not expire and need no renewal.
+	TTL        time.Duration
+	Guarantees Guarantees
+}
+
+// Guarantees says which parts of the contract a backend keeps. Every backend
+// keeps those that are not listed.
+type Guarantees struct {
+	// AcrossProcesses: a lock excludes other processes, and a killed holder's lock comes free.
+	AcrossProcesses bool
+	// AcrossMachines: the store is reached over a network.
+	AcrossMachines bool
+	// Expiry: a holder that is frozen or cut off loses the lock after the TTL.
+	Expiry bool
+	// Fencing: tokens rise. Without it, every token is 0.
+	Fencing bool
+	// Fair: Lockers are served in the order in which they queued.
+	Fair bool
+	// Quiet: the store wakes waiters, so they do not poll.
+	Quiet bool
+	// SurvivesReconnect: a hold outlives the connection on which it was taken.
+	SurvivesReconnect bool
+}

@@ -1,0 +1,86 @@
+package filelock_test
+
+import (
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/gofrs/flock"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/conformance"
+	_ "github.com/distlock/distlock/filelock"
+	"github.com/distlock/distlock/internal/locktest"
+)
+
+func TestConformance(t *testing.T) {
+	dir := t.TempDir()
+	conformance.Run(t, conformance.Harness{
+		URL: "file://" + dir,
+		TTL: 2 * time.Second,
+		Stored: func(_ context.Context, prefix string) (int, error) {
+			files, err := filepath.Glob(filepath.Join(dir, prefix, "[^.]*"))
+			return len(files), err
+		},
+		Drop: func(_ context.Context, prefix, name string) error {
+			return os.Remove(filepath.Join(dir, prefix, fmt.Sprintf("%x.lock", sha256.Sum256([]byte(name)))))
+		},
+	})
+}
+
+func TestEmptyPrefixSharesLocksWithFlock(t *testing.T) {
+	dir := t.TempDir()
+	locker := locktest.Open(t, "file://"+dir+"?prefix=")
+	other := flock.New(filepath.Join(dir, "job.lock"))
+	locktest.Must(t, other.Lock())
+	locktest.Refused(t, locker, "job.lock")
+	locktest.Must(t, other.Unlock())
+	locktest.Lock(t, locker, "job.lock")
+	if locked, err := other.TryLock(); locked || err != nil {
+		t.Fatalf("flock got in: %t, %v", locked, err)
+	}
+	for _, name := range []string{"../out", "a/b", ".", "..", "a\x00", ".distlock-sequence", strings.Repeat("n", 256)} {
+		if _, err := locker.Mutex(name).TryLock(t.Context()); !errors.Is(err, distlock.ErrInvalidName) {
+			t.Errorf("%q: got %v", name, err)
+		}
+	}
+}
+
+func TestTokensRiseWhenTheCounterIsLostOrAheadOfTheClock(t *testing.T) {
+	dir := t.TempDir()
+	counter := filepath.Join(dir, "distlock", ".distlock-sequence")
+	locker := locktest.Open(t, "file://"+dir)
+	earlier := locktest.Cycle(t, locker, "job")
+	locktest.Must(t, os.Remove(counter))
+	if later := locktest.Cycle(t, locker, "job"); later <= earlier {
+		t.Errorf("token %d came after %d", later, earlier)
+	}
+	locktest.Must(t, os.WriteFile(counter, []byte{1, 0, 0, 0, 0, 0, 0, 0}, 0o600))
+	if token, want := locktest.Cycle(t, locker, "job"), int64(1<<56+1)*64; token != want {
+		t.Errorf("token %d, want %d", token, want)
+	}
+}
+
+func TestOpenExplains(t *testing.T) {
+	dir := t.TempDir()
+	locktest.Must(t, os.WriteFile(filepath.Join(dir, ".distlock-sequence"), []byte("12\r\n"), 0o600))
+	locktest.OpenFails(t, "file://", "three slashes")
+	locktest.OpenFails(t, "file://tmp/locks", "three slashes")
+	locktest.OpenFails(t, "file://"+dir+"/.distlock-sequence", "writable")
+	locktest.OpenFails(t, "file://"+dir+"?tll=1s", `"tll"`, "ttl")
+	locktest.OpenFails(t, "file://"+dir+"?prefix=", "damaged", "remove it")
+}
+
+func TestSpellingsOfOneDirectory(t *testing.T) {
+	dir := filepath.Join(t.TempDir(), "my locks")
+	locktest.Lock(t, locktest.Open(t, "file://"+dir), "job")
+	for _, url := range []string{"file:" + dir, " FILE://localhost" + dir + "/\n", "file://" + strings.ReplaceAll(dir, " ", "%20")} {
+		locktest.Refused(t, locktest.Open(t, url), "job")
+	}
+}

@@ -1,0 +1,171 @@
+package distlock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+)
+
+// A Lease is one acquisition of a lock. It is renewed in the background until
+// it is unlocked or lost.
+type Lease struct {
+	mutex  *mutex
+	ctx    leaseContext
+	cancel context.CancelCauseFunc
+	outer  *Lease // the lease in whose context this one was asked for
+	inDo   bool
+	over   atomic.Bool // whether cancel was called
+
+	// Fixed at the grant.
+	claim *claim
+	token int64
+	limit time.Time // of WithMaxHold; zero if there is none
+
+	limitTimer *time.Timer
+	stale      error // why the lease did not last until Unlock
+	unlocked   bool
+	handedOn   bool
+}
+
+// Context ends when the lease does, with the cause [ErrUnlocked], [ErrLost] or
+// [ErrClosed]. Its Err method reads the clock, so it is right at once in a
+// process that was frozen; a context derived from it follows a moment later.
+func (lease *Lease) Context() context.Context { return &lease.ctx }
+
+// Token returns the fencing token, which is greater than that of every earlier
+// lease on the name. A resource that refuses tokens older than the newest it
+// has seen is safe from a holder that was paused. Tokens are not consecutive,
+// and are 0 if the backend has none.
+func (lease *Lease) Token() int64 { return lease.token }
+
+// Unlock ends the lease and releases the lock, even if ctx has ended. ctx bounds
+// only the wait for the store's answer, and may be the lease's own context.
+// After a context error or [ErrUnavailable] the release goes on in the background.
+//
+// Unlock returns [ErrLost] if the lease did not last, and [ErrClosed] if Close
+// released it. It never touches another's lock, and calling it again is harmless.
+func (lease *Lease) Unlock(ctx context.Context) error {
+	return wrap("unlock", lease.mutex.name, lease.unlock(ctx, lease.mutex.locker.config.Timeout*2))
+}
+
+// TokenFrom returns the token of the lease on name from which ctx derives,
+// however many other leases lie between.
+func TokenFrom(ctx context.Context, name string) (int64, bool) {
+	for lease := leaseIn(ctx); lease != nil; lease = lease.outer {
+		if lease.mutex.name == name {
+			return lease.token, true
+		}
+	}
+	return 0, false
+}
+
+type leaseKey struct{}
+
+func leaseIn(ctx context.Context) *Lease {
+	lease, _ := ctx.Value(leaseKey{}).(*Lease)
+	return lease
+}
+
+type leaseContext struct {
+	context.Context
+	lease *Lease
+}
+
+func (c *leaseContext) Value(key any) any {
+	if key == (leaseKey{}) {
+		return c.lease
+	}
+	return c.Context.Value(key)
+}
+
+func (c *leaseContext) Err() error {
+	for lease := c.lease; lease != nil; lease = lease.outer {
+		lease.readClock()
+		if !lease.inDo {
+			break // only Do's context ends with the one around it
+		}
+	}
+	return c.Context.Err()
+}
+
+// newLease prepares the lease that a waiter will get, so that a grant has nothing to build.
+func newLease(ctx context.Context, m *mutex, inDo bool) *Lease {
+	lease := &Lease{mutex: m, outer: leaseIn(ctx), inDo: inDo}
+	if !inDo {
+		ctx = context.WithoutCancel(ctx)
+	}
+	lease.ctx.Context, lease.cancel = context.WithCancelCause(ctx)
+	lease.ctx.lease = lease
+	return lease
+}
+
+// nested reports whether the caller that asked for this lease holds another of the same Locker.
+func (lease *Lease) nested() bool {
+	for outer := lease.outer; outer != nil; outer = outer.outer {
+		if outer.mutex.locker == lease.mutex.locker && !outer.unlocked {
+			return true
+		}
+	}
+	return false
+}
+
+// begin makes the lease the live one of a held claim.
+func (lease *Lease) begin(c *claim, now time.Time) {
+	lease.claim, c.lease = c, lease
+	if c.sequence > 0 {
+		lease.token = c.sequence*tokensPerHold + int64(c.passes)
+	}
+	if lease.inDo {
+		c.locker.running++
+	}
+	if maxHold := lease.mutex.maxHold; maxHold > 0 {
+		lease.limit = now.Add(maxHold)
+		lease.limitTimer = time.AfterFunc(maxHold, lease.readClock)
+	}
+}
+
+func (lease *Lease) end(cause error) {
+	lease.cancel(cause)
+	lease.over.Store(true)
+}
+
+// spoil ends a lease before its Unlock.
+func (lease *Lease) spoil(cause error) {
+	if lease.stale == nil && !lease.unlocked {
+		lease.stale = cause
+	}
+	if errors.Is(cause, ErrLost) {
+		cause = ErrLost // callers compare context.Cause with ==
+	}
+	lease.end(cause)
+}
+
+// readClock ends the lease if its time is up, without waiting for a timer.
+func (lease *Lease) readClock() {
+	if lease.over.Load() {
+		return
+	}
+	if now := time.Now(); lease.claim.overdue(now) || lease.pastLimit(now) {
+		l := lease.mutex.locker
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		lease.applyClock(now)
+	}
+}
+
+func (lease *Lease) pastLimit(now time.Time) bool {
+	return !lease.limit.IsZero() && !now.Before(lease.limit)
+}
+
+func (lease *Lease) applyClock(now time.Time) {
+	c := lease.claim
+	c.applyClock(now)
+	if lease.unlocked || lease.stale != nil || !lease.pastLimit(now) {
+		return
+	}
+	lease.spoil(fmt.Errorf("%w: held for longer than its limit of %v", ErrLost, lease.mutex.maxHold))
+	lease.limitTimer.Stop()
+	lease.limitTimer = time.AfterFunc(lease.limit.Add(c.locker.config.TTL).Sub(now), c.retireNow)
+}

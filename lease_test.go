@@ -1,0 +1,224 @@
+package distlock_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/locktest"
+)
+
+const validity = ttl - ttl/10
+
+func TestStalledRenewalEndsTheLeaseBeforeTheStoreDoes(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		began := time.Now()
+		lease := locktest.Lock(t, locker, "job")
+		waiter := queue(t.Context(), store.open(t), "job")
+		store.inject(stall, "renew")
+		<-lease.Context().Done()
+		equal(t, "told after", time.Since(began), validity)
+		equal(t, "the cause", context.Cause(lease.Context()), distlock.ErrLost)
+		locktest.Granted(t, waiter, ttl)
+		equal(t, "the waiter got in after", time.Since(began), ttl)
+		store.heal()
+		expect(t, lease.Unlock(t.Context()), distlock.ErrLost)
+		equal(t, "claims", store.claims(), 1)
+	})
+}
+
+func TestValidityCountsFromTheRequestNotTheReply(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		store.inject(fault{after: 3 * time.Second})
+		began := time.Now()
+		lease := locktest.Lock(t, locker, "job")
+		elapse(ttl / 3) // the first renewal was sent at a third of the TTL, and has been answered
+		store.inject(outage)
+		<-lease.Context().Done()
+		equal(t, "told after", time.Since(began), ttl/3+validity)
+	})
+}
+
+func TestLostLeaseIsReleasedWithoutUnlock(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		lease := locktest.Lock(t, locker, "job")
+		store.inject(lostReply, "renew") // so the store keeps the hold alive
+		<-lease.Context().Done()
+		store.heal()
+		elapse(ttl/10 - time.Nanosecond)
+		equal(t, "claims within the margin", store.claims(), 1)
+		elapse(time.Nanosecond)
+		equal(t, "claims", store.claims(), 0)
+	})
+}
+
+func TestLeaseSurvivesWhenOneRenewalInFourIsAnswered(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		lease := locktest.Lock(t, locker, "job")
+		store.injectBy(func(int, string) fault {
+			if store.calls["renew"]%4 != 0 {
+				return stall
+			}
+			return fault{}
+		})
+		locktest.Lasts(t, lease, time.Hour)
+	})
+}
+
+func TestManyHoldsShareTheirRenewals(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		var leases []*distlock.Lease
+		for i := range 1000 {
+			leases = append(leases, locktest.Lock(t, locker, fmt.Sprint(i)))
+			elapse(10 * time.Millisecond)
+		}
+		elapse(5 * ttl)
+		for _, lease := range leases {
+			must(t, lease.Context().Err())
+		}
+		if renewals := store.count("renew"); renewals > 5*12+4 {
+			t.Fatalf("%d renewals", renewals)
+		}
+	})
+}
+
+func TestEarlyDropIsReportedByRenewalOrUnlock(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		lease := locktest.Lock(t, locker, "job")
+		store.dropSilently("job")
+		locktest.Lost(t, lease, ttl/3+time.Nanosecond)
+		expect(t, locker.Do(t.Context(), "job", func(context.Context) error {
+			store.dropSilently("job")
+			return nil
+		}), distlock.ErrLost)
+	})
+}
+
+func TestMaxHoldEndsTheLeaseAndLaterTheHold(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		began := time.Now()
+		lease, err := locker.Mutex("job", distlock.WithMaxHold(time.Hour)).Lock(t.Context())
+		must(t, err)
+		waiter := queue(t.Context(), locker, "job")
+		<-lease.Context().Done()
+		equal(t, "told after", time.Since(began), time.Hour)
+		next := locktest.Granted(t, waiter, 2*ttl)
+		equal(t, "released after", time.Since(began), time.Hour+ttl)
+		expect(t, lease.Unlock(t.Context()), distlock.ErrLost)
+		must(t, next.Unlock(t.Context()))
+
+		expect(t, locker.Do(t.Context(), "job", func(ctx context.Context) error { <-ctx.Done(); return nil },
+			distlock.WithMaxHold(time.Second)), distlock.ErrLost)
+		equal(t, "claims", store.claims(), 0)
+	})
+}
+
+func TestUnlockWaitsWithAContextDerivedFromTheLease(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		store.inject(fault{before: time.Second}, "release")
+		for limit, want := range map[time.Duration]error{time.Minute: nil, time.Millisecond: context.DeadlineExceeded} {
+			lease := locktest.Lock(t, locker, "job")
+			ctx, cancel := context.WithTimeout(lease.Context(), limit)
+			expect(t, lease.Unlock(ctx), want)
+			cancel()
+			must(t, lease.Unlock(t.Context()))
+			equal(t, "claims", store.claims(), 0)
+		}
+	})
+}
+
+func TestUnlockInAnOutageReturnsAndGoesOn(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		lease := locktest.Lock(t, locker, "job")
+		store.inject(stall)
+		expect(t, lease.Unlock(t.Context()), distlock.ErrUnavailable, context.DeadlineExceeded)
+		store.heal()
+		elapse(6 * time.Second)
+		equal(t, "claims", store.claims(), 0)
+	})
+}
+
+func TestDoReportsItsFunctionAndItsLease(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		failure := errors.New("out of stock")
+		equal(t, "the error", locker.Do(t.Context(), "job", func(context.Context) error { return failure }), failure)
+
+		ctx, cancel := context.WithCancel(t.Context())
+		must(t, locker.Do(ctx, "job", func(ctx context.Context) error {
+			cancel()
+			expect(t, ctx.Err(), context.Canceled)
+			elapse(3 * ttl)
+			locktest.Refused(t, store.open(t), "job")
+			return nil
+		}))
+
+		store.inject(fault{before: ttl}, "release")
+		must(t, locker.Do(t.Context(), "slow release", func(context.Context) error { return nil }))
+
+		store.inject(outage, "renew")
+		err := locker.Do(t.Context(), "job", func(ctx context.Context) error { <-ctx.Done(); return failure })
+		expect(t, err, failure)
+		expect(t, err, distlock.ErrLost)
+	})
+}
+
+func TestCloseLeavesARunningFunctionItsLock(t *testing.T) {
+	for name, work := range map[string]time.Duration{"returns late": 10 * time.Second, "hangs": time.Hour} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+				idle := locktest.Lock(t, locker, "idle")
+				result := make(chan error)
+				go func() {
+					result <- locker.Do(t.Context(), "job", func(context.Context) error { time.Sleep(work); return nil })
+				}()
+				elapse(time.Second)
+				began := time.Now()
+				if err := locker.Close(); err == nil || time.Since(began) > 5*time.Second {
+					t.Fatalf("Close returned %v after %v", err, time.Since(began))
+				}
+				expect(t, idle.Unlock(t.Context()), distlock.ErrClosed)
+				equal(t, "claims", store.claims(), 1)
+				elapse(ttl)
+				equal(t, "claims", store.claims(), 0)
+				equal(t, "reported as lost", errors.Is(<-result, distlock.ErrLost), work > ttl)
+			})
+		})
+	}
+}
+
+func TestCloseIsPromptInAnOutage(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		locktest.Lock(t, locker, "held")
+		store.inject(stall)
+		front, behind := queue(t.Context(), locker, "job"), queue(t.Context(), locker, "job")
+		began := time.Now()
+		must(t, locker.Close())
+		if took := time.Since(began); took > time.Second {
+			t.Fatalf("Close took %v", took)
+		}
+		expect(t, (<-front).Err, distlock.ErrClosed)
+		expect(t, (<-behind).Err, distlock.ErrClosed)
+	})
+}
+
+func TestErrReadsTheClockWithoutWaitingForATimer(t *testing.T) {
+	simulate(t, func(t *testing.T, _ *simulation, locker *distlock.Locker) {
+		outer := locktest.Lock(t, locker, "outer")
+		outer.FreezeTimer()
+		wrapped, cancel := context.WithCancel(outer.Context())
+		defer cancel()
+		must(t, locker.Do(wrapped, "inner", func(ctx context.Context) error {
+			elapse(validity)
+			select {
+			case <-outer.Context().Done():
+				t.Fatal("a timer fired, so this test shows nothing")
+			default:
+			}
+			equal(t, "the cause", context.Cause(ctx), distlock.ErrLost)
+			return nil
+		}))
+	})
+}

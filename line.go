@@ -1,0 +1,143 @@
+package distlock
+
+import (
+	"container/list"
+	"errors"
+	"time"
+)
+
+// A hold may pass from one local goroutine to the next without a round trip,
+// but only this often and this soon after the grant. Then it is released, so
+// that other Lockers get their turn.
+const (
+	tokensPerHold = 64
+	handoffWindow = 10 * time.Millisecond
+)
+
+// A line is one Locker's queue for one name.
+//
+// However many goroutines wait, the store sees one claim. The waiter at the
+// front drives it from its own goroutine; if that waiter leaves, the next one
+// inherits the claim and its place in the store. While a claim holds, or is in
+// its first attempt to release, nobody drives.
+type line struct {
+	locker    *Locker
+	name      string
+	waiters   list.List // of *waiter
+	tries     int       // waiters that cannot wait
+	claim     *claim    // waiting or holding
+	releasing int
+	// obstacle is the latest reason to wait: ErrLocked, ErrCapacity or an outage.
+	// It is nil until the store has answered.
+	obstacle error
+}
+
+type waiter struct {
+	lease   *Lease
+	try     bool
+	wake    chan struct{}
+	place   *list.Element // nil once the wait is over
+	driving bool          // a Try is in flight, so only this waiter may end its wait
+	err     error         // why the wait ended without the lease
+}
+
+func (l *Locker) lineFor(name string) *line {
+	q := l.lines[name]
+	if q == nil {
+		q = &line{locker: l, name: name}
+		l.lines[name] = q
+	}
+	return q
+}
+
+func (q *line) front() *waiter {
+	if first := q.waiters.Front(); first != nil {
+		return first.Value.(*waiter)
+	}
+	return nil
+}
+
+func (q *line) held() bool { return q.claim != nil && q.claim.state == holding }
+
+func (q *line) join(w *waiter) error {
+	if w.barredBy(q.obstacle) {
+		return q.obstacle
+	}
+	w.place = q.waiters.PushBack(w)
+	if w.try {
+		q.tries++
+	}
+	return nil
+}
+
+// barredBy reports whether w must not wait behind a known obstacle. Waiting for
+// capacity while holding some of it could deadlock.
+func (w *waiter) barredBy(obstacle error) bool {
+	if errors.Is(obstacle, ErrCapacity) {
+		return w.try || w.lease.nested()
+	}
+	return w.try && errors.Is(obstacle, ErrLocked)
+}
+
+// dismiss ends a wait: with the lease if err is nil.
+func (q *line) dismiss(w *waiter, err error) {
+	q.waiters.Remove(w.place)
+	w.place, w.err = nil, err
+	if w.try {
+		q.tries--
+	}
+	signal(w.wake)
+}
+
+// report records what stands in the way, and turns away those who cannot wait for it.
+func (q *line) report(obstacle error) {
+	q.obstacle = obstacle
+	if q.tries == 0 && !errors.Is(obstacle, ErrCapacity) {
+		return
+	}
+	for place := q.waiters.Front(); place != nil; {
+		w := place.Value.(*waiter)
+		place = place.Next()
+		if w.try || w.barredBy(obstacle) {
+			q.dismiss(w, obstacle)
+		}
+	}
+}
+
+// grant gives the line's hold to the first waiter.
+func (q *line) grant(now time.Time) {
+	w := q.front()
+	w.lease.begin(q.claim, now)
+	q.dismiss(w, nil)
+	q.report(ErrLocked)
+}
+
+// handOn passes the hold to the next local waiter, if its bounds allow.
+func (q *line) handOn(now time.Time) bool {
+	c := q.claim
+	if q.waiters.Len() == 0 || c.passes == tokensPerHold-1 || now.Sub(c.grantedAt) >= handoffWindow {
+		return false
+	}
+	c.passes++
+	q.grant(now)
+	return true
+}
+
+// advance follows every change to a line. It wakes the waiter that should
+// drive, or, if nobody waits, withdraws the claim and forgets the line.
+func (q *line) advance() {
+	switch w := q.front(); {
+	case q.held():
+	case w != nil:
+		if q.releasing == 0 {
+			signal(w.wake)
+		}
+	case q.claim != nil:
+		q.claim.retireInBackground()
+	default:
+		q.obstacle = nil
+		if q.releasing == 0 && q.locker.lines[q.name] == q {
+			delete(q.locker.lines, q.name)
+		}
+	}
+}

@@ -1,0 +1,56 @@
+// Package distlock lets many copies of a service agree that one at a time does
+// something. Programs are written against [Mutex] and choose the store with a URL:
+//
+//	import _ "github.com/distlock/distlock/redislock" // or .../all
+//
+// [Open] makes a [Locker]. [Locker.Do] runs a function under a lock, with a
+// context that ends if the lock is lost; [Locker.Mutex] gives the lock itself.
+//
+// Locks are not re-entrant. A name is any 1 to 1,024 bytes, compared exactly.
+// docs/guarantees.md has the contract that every backend keeps.
+package distlock
+
+import (
+	"context"
+	"errors"
+
+	"github.com/distlock/distlock/driver"
+)
+
+// A Mutex is one named lock. It is safe for use by many goroutines, which
+// exclude each other just as processes do.
+type Mutex interface {
+	// Lock waits its turn, also through an outage of the store. ctx bounds only
+	// the wait: the lease keeps its values, not its cancellation. If ctx ends
+	// first, the error matches ctx.Err(), and ErrUnavailable too if the store was
+	// not answering. After an error nothing is held and nothing stays queued.
+	Lock(ctx context.Context) (*Lease, error)
+
+	// TryLock makes one bounded attempt. It returns ErrLocked if it would have to
+	// wait, and ErrUnavailable if the store did not answer.
+	TryLock(ctx context.Context) (*Lease, error)
+}
+
+// Errors are wrapped with the operation and the name; test for them with [errors.Is].
+var (
+	// ErrLocked means that another has the lock or is ahead in line.
+	ErrLocked = errors.New("locked by another")
+	// ErrLost means that a lease ended before Unlock: it could not be renewed,
+	// the store dropped it, or it reached its maximum hold.
+	ErrLost = driver.ErrLost
+	// ErrUnlocked is the cause of a lease's context after Unlock.
+	ErrUnlocked = errors.New("unlocked")
+	// ErrClosed means that the Locker was closed.
+	ErrClosed = errors.New("locker closed")
+	// ErrUnavailable means that the store did not answer, or could not serve.
+	ErrUnavailable = driver.ErrUnavailable
+	// ErrCapacity means that the Locker is at its limit of locks or connections,
+	// and the caller cannot wait, or could deadlock by waiting.
+	ErrCapacity = driver.ErrCapacity
+	// ErrInvalidName means that a name is empty or too long, or, with an empty
+	// prefix, that the store cannot hold it.
+	ErrInvalidName = driver.ErrInvalidName
+)
+
+// Guarantees says which parts of the contract a backend keeps.
+type Guarantees = driver.Guarantees

@@ -1,0 +1,129 @@
+package distlock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/distlock/distlock/driver"
+)
+
+// A Locker takes locks in one store. It is safe for use by many goroutines, and
+// a program needs only one.
+type Locker struct {
+	store  driver.Driver
+	info   driver.Info
+	config driver.Config
+	epoch  time.Time // origin of the monotonic times that are kept in atomics
+
+	// life ends when the driver is about to close, renewing when Close stops renewals.
+	life, renewing          context.Context
+	endLife, endRenewing    context.CancelFunc
+	goroutines              sync.WaitGroup
+	renewSooner, closeHeard chan struct{}
+	closeOnce               func() error
+
+	// mu guards the fields below and those of every line, waiter, claim and
+	// lease. It is never held while calling a driver, a logger or a user's context.
+	mu       sync.Mutex
+	closing  bool
+	lines    map[string]*line
+	claims   map[*claim]struct{} // all that may have something in the store
+	running  int                 // leases of Do functions that have not returned
+	renewals renewalQueue
+	renewAt  time.Time // when the renewer will look next; zero if it has no plan
+}
+
+func newLocker(store driver.Driver, config driver.Config) *Locker {
+	l := &Locker{
+		store:       store,
+		info:        store.Info(),
+		config:      config,
+		epoch:       time.Now(),
+		renewSooner: make(chan struct{}, 1),
+		closeHeard:  make(chan struct{}, 1),
+		lines:       map[string]*line{},
+		claims:      map[*claim]struct{}{},
+	}
+	l.life, l.endLife = context.WithCancel(context.Background())
+	l.renewing, l.endRenewing = context.WithCancel(l.life)
+	l.closeOnce = sync.OnceValue(l.close)
+	if l.info.TTL > 0 {
+		l.goroutines.Go(l.renewLoop)
+	}
+	return l
+}
+
+// Guarantees says which parts of the contract this Locker's store keeps.
+func (l *Locker) Guarantees() Guarantees { return l.info.Guarantees }
+
+// Driver returns the Locker's driver, for the use of the backend that made it.
+func (l *Locker) Driver() driver.Driver { return l.store }
+
+// Mutex returns the lock of that name. It does no I/O, and every Mutex of one
+// name is the same lock. An invalid name is reported by Lock and TryLock.
+func (l *Locker) Mutex(name string, options ...LockOption) Mutex {
+	return l.newMutex(name, options)
+}
+
+// Do waits for the lock, runs fn, and releases the lock after fn has returned
+// or panicked. fn's context ends when ctx does, when the lock is lost and when
+// the Locker is closed.
+//
+// Do returns fn's error, which also matches [ErrLost] if the lock did not last
+// until fn returned. A release that is slow or fails goes on in the background
+// and is not an error.
+func (l *Locker) Do(ctx context.Context, name string, fn func(context.Context) error, options ...LockOption) error {
+	return l.newMutex(name, options).do(ctx, fn, false)
+}
+
+// TryDo is [Locker.Do], but returns [ErrLocked] without running fn if it would have to wait.
+func (l *Locker) TryDo(ctx context.Context, name string, fn func(context.Context) error, options ...LockOption) error {
+	return l.newMutex(name, options).do(ctx, fn, true)
+}
+
+type mutex struct {
+	locker *Locker
+	name   string
+	lockConfig
+}
+
+func (l *Locker) newMutex(name string, options []LockOption) *mutex {
+	m := &mutex{locker: l, name: name}
+	for _, option := range options {
+		option(&m.lockConfig)
+	}
+	if len(name) == 0 || len(name) > maxNameBytes {
+		m.err = fmt.Errorf("%w: it has %d bytes, and must have 1 to %d", ErrInvalidName, len(name), maxNameBytes)
+	}
+	return m
+}
+
+func (m *mutex) Lock(ctx context.Context) (*Lease, error)    { return m.acquire(ctx, false, false) }
+func (m *mutex) TryLock(ctx context.Context) (*Lease, error) { return m.acquire(ctx, true, false) }
+
+func (m *mutex) do(ctx context.Context, fn func(context.Context) error, try bool) (err error) {
+	lease, err := m.acquire(ctx, try, true)
+	if err != nil {
+		return err
+	}
+	defer func() {
+		cause := context.Cause(lease.Context())
+		if unlockErr := lease.unlock(ctx, doReleasePatience); errors.Is(unlockErr, ErrLost) {
+			err = both(err, wrap("do", m.name, unlockErr))
+		} else if isContextError(err) {
+			err = both(err, cause)
+		}
+	}()
+	return fn(lease.Context())
+}
+
+// signal wakes whoever waits on a channel of capacity 1, now or later.
+func signal(wake chan<- struct{}) {
+	select {
+	case wake <- struct{}{}:
+	default:
+	}
+}

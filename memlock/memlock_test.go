@@ -1,0 +1,84 @@
+package memlock
+
+import (
+	"context"
+	"errors"
+	"testing"
+	"time"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/conformance"
+)
+
+func TestConformance(t *testing.T) {
+	count := func(matches func(key) bool) (claims int, _ error) {
+		memory.Lock()
+		defer memory.Unlock()
+		for k, line := range memory.lines {
+			if matches(k) {
+				claims += len(line)
+			}
+		}
+		return claims, nil
+	}
+	conformance.Run(t, conformance.Harness{
+		URL: "mem://suite",
+		TTL: time.Second,
+		Claims: func(_ context.Context, prefix, name string) (int, error) {
+			return count(func(k key) bool { return k == key{store{"suite", prefix}, name} })
+		},
+		Stored: func(_ context.Context, prefix string) (int, error) {
+			return count(func(k key) bool { return k.store.prefix == prefix })
+		},
+		Drop: func(_ context.Context, prefix, name string) error {
+			if !lose(key{store{"suite", prefix}, name}) {
+				return errors.New("nobody holds it")
+			}
+			return nil
+		},
+	})
+}
+
+func mustOpen(t *testing.T, url string) *distlock.Locker {
+	t.Helper()
+	locker, err := distlock.Open(t.Context(), url)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = locker.Close() })
+	return locker
+}
+
+func TestOnlyLockersWithOneNameShareLocks(t *testing.T) {
+	for _, c := range []struct {
+		first, second string
+		want          error
+	}{
+		{"mem://", "mem://", nil},
+		{"mem://one", "mem://two", nil},
+		{"mem://shop", "MEM://Shop/", distlock.ErrLocked},
+	} {
+		if _, err := mustOpen(t, c.first).Mutex("job").Lock(t.Context()); err != nil {
+			t.Fatal(err)
+		}
+		if _, err := mustOpen(t, c.second).Mutex("job").TryLock(t.Context()); !errors.Is(err, c.want) {
+			t.Errorf("%s and %s: got %v, want %v", c.first, c.second, err, c.want)
+		}
+	}
+}
+
+func TestLoseEndsTheLeaseBeforeItReturns(t *testing.T) {
+	locker := mustOpen(t, "mem://")
+	if Lose(locker, "job") {
+		t.Error("lost a lock that nobody held")
+	}
+	err := locker.Do(t.Context(), "job", func(ctx context.Context) error {
+		if !Lose(locker, "job") || !errors.Is(context.Cause(ctx), distlock.ErrLost) {
+			t.Errorf("the cause is %v", context.Cause(ctx))
+		}
+		return nil
+	})
+	if !errors.Is(err, distlock.ErrLost) {
+		t.Errorf("Do returned %v", err)
+	}
+}

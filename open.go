@@ -1,0 +1,119 @@
+package distlock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/lockurl"
+)
+
+const (
+	modulePath  = "github.com/distlock/distlock"
+	openTimeout = 10 * time.Second
+)
+
+// schemePackages lets Open name the import that a program lacks.
+var schemePackages = map[string]string{
+	"mem": "memlock", "file": "filelock",
+	"redis": "redislock", "redis+cluster": "redislock", "redis+sentinel": "redislock",
+	"rediss": "redislock", "rediss+cluster": "redislock", "rediss+sentinel": "redislock",
+	"etcd": "etcdlock", "etcds": "etcdlock",
+	"zk": "zklock", "zookeeper": "zklock", "zks": "zklock",
+	"postgres": "pglock", "postgresql": "pglock",
+}
+
+var registry = struct {
+	sync.Mutex
+	openers map[string]driver.Opener
+}{openers: map[string]driver.Opener{}}
+
+// Register makes a URL scheme known to [Open]. Backends call it from init. It
+// panics if the scheme is taken.
+func Register(scheme string, open driver.Opener) {
+	scheme = strings.ToLower(scheme)
+	registry.Lock()
+	defer registry.Unlock()
+	if registry.openers[scheme] != nil {
+		panic("distlock: scheme " + scheme + " is registered twice")
+	}
+	registry.openers[scheme] = open
+}
+
+func findOpener(scheme string) (driver.Opener, error) {
+	registry.Lock()
+	defer registry.Unlock()
+	if open := registry.openers[scheme]; open != nil {
+		return open, nil
+	}
+	known := slices.AppendSeq(slices.Collect(maps.Keys(schemePackages)), maps.Keys(registry.openers))
+	slices.Sort(known)
+	list := strings.Join(slices.Compact(known), ", ")
+	if pkg, ours := schemePackages[scheme]; ours {
+		return nil, fmt.Errorf("the backend for %s:// is not linked in: add import _ %q (known schemes: %s)", scheme, modulePath+"/"+pkg, list)
+	}
+	return nil, fmt.Errorf("unknown scheme %q: use one of %s, and import its backend or %q", scheme, list, modulePath+"/all")
+}
+
+// Open returns a Locker for the store that url names, once that store has
+// answered. It gives up after 10 s, or when ctx ends; ctx has no effect later.
+// Every URL takes the parameters ttl and prefix.
+func Open(ctx context.Context, url string, options ...Option) (*Locker, error) {
+	target, err := lockurl.Parse(url)
+	if err != nil {
+		return nil, openError(err)
+	}
+	open, err := findOpener(target.Scheme)
+	if err != nil {
+		return nil, openError(err)
+	}
+	var fromURL []Option
+	if text, given := lockurl.Take(target.Params, "ttl"); given {
+		ttl, err := lockurl.ParseDuration(text)
+		if err != nil {
+			return nil, openError(fmt.Errorf("ttl: %w", err))
+		}
+		fromURL = append(fromURL, WithTTL(ttl))
+	}
+	if prefix, given := lockurl.Take(target.Params, "prefix"); given {
+		fromURL = append(fromURL, WithPrefix(prefix))
+	}
+	return New(ctx, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+		return open(ctx, target, config)
+	}, append(fromURL, options...)...)
+}
+
+// New is [Open] for a backend's own constructor, which has a client instead of a URL.
+func New(ctx context.Context, connect driver.Connector, options ...Option) (*Locker, error) {
+	config, err := newConfig(options)
+	if err != nil {
+		return nil, openError(err)
+	}
+	if err := ctx.Err(); err != nil {
+		return nil, openError(err)
+	}
+	bounded, cancel := context.WithTimeout(ctx, openTimeout)
+	defer cancel()
+	store, err := connect(bounded, config)
+	if err == nil {
+		return newLocker(store, config), nil
+	}
+	if bounded.Err() != nil {
+		err = asOutage(err)
+	}
+	if ctx.Err() != nil && !errors.Is(err, ctx.Err()) {
+		err = fmt.Errorf("%w: %w", ctx.Err(), err)
+	}
+	if errors.Is(err, ErrUnavailable) {
+		err = fmt.Errorf("%w; check the host and port, that the server is running, and whether it expects TLS", err)
+	}
+	return nil, openError(err)
+}
+
+func openError(err error) error { return fmt.Errorf("distlock: open: %w", err) }

@@ -1,0 +1,101 @@
+package distlock
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"os"
+	"time"
+
+	"github.com/distlock/distlock/driver"
+)
+
+const (
+	defaultTTL    = 30 * time.Second
+	minTTL        = 100 * time.Millisecond
+	maxTTL        = 24 * time.Hour
+	defaultPrefix = "distlock"
+	maxNameBytes  = 1024
+	maxLabelBytes = 256
+)
+
+// An Option configures a [Locker]. It overrides the URL's parameter of the same meaning.
+type Option func(*driver.Config)
+
+// WithTTL sets how long a lock outlives a holder that has crashed or is cut
+// off: 100 ms to 24 h, and 30 s by default. It does not limit a healthy holder.
+func WithTTL(ttl time.Duration) Option {
+	return func(config *driver.Config) { config.TTL = ttl }
+}
+
+// WithPrefix sets these locks apart from other data in the store; the default
+// is "distlock". An empty prefix puts names in as they are, for sharing locks
+// with other libraries.
+func WithPrefix(prefix string) Option {
+	return func(config *driver.Config) { config.Prefix = prefix }
+}
+
+// WithOwner labels this Locker's locks for whoever looks into the store. The
+// default is the host and the process id. It has no bearing on who may unlock.
+func WithOwner(label string) Option {
+	return func(config *driver.Config) { config.Owner.Label = label }
+}
+
+// WithLogger receives warnings and lost locks. Without it nothing is printed.
+func WithLogger(logger *slog.Logger) Option {
+	return func(config *driver.Config) { config.Logger = logger }
+}
+
+func newConfig(options []Option) (driver.Config, error) {
+	host, _ := os.Hostname() // only a label: an empty one will do
+	config := driver.Config{
+		TTL:    defaultTTL,
+		Prefix: defaultPrefix,
+		Owner:  driver.Owner{Label: fmt.Sprintf("%s:%d", host, os.Getpid()), Host: host, PID: os.Getpid()},
+		Dial:   new(net.Dialer).DialContext,
+	}
+	for _, option := range options {
+		option(&config)
+	}
+	if config.Logger == nil {
+		config.Logger = slog.New(slog.DiscardHandler)
+	}
+	config.Timeout = min(max(config.TTL/2, time.Second), 5*time.Second)
+	switch {
+	case config.TTL < minTTL || config.TTL > maxTTL:
+		return config, fmt.Errorf("a TTL of %v cannot be kept: choose one from %v to %v, with its unit", config.TTL, minTTL, maxTTL)
+	case len(config.Prefix) > maxLabelBytes || len(config.Owner.Label) > maxLabelBytes:
+		return config, errors.New("the prefix or the owner label is too long: keep each within 256 bytes")
+	}
+	return config, nil
+}
+
+// A LockOption configures the acquisitions of one lock.
+type LockOption func(*lockConfig)
+
+type lockConfig struct {
+	try     bool
+	wait    time.Duration // 0 for no limit
+	maxHold time.Duration // 0 for no limit
+	err     error
+}
+
+// WithWait bounds the wait alone, so that the context may live on. When it is
+// over, the error is [ErrLocked] if a holder was in the way and
+// [ErrUnavailable] if the store was not answering. A wait of zero or less makes
+// one attempt, like TryLock.
+func WithWait(wait time.Duration) LockOption {
+	return func(config *lockConfig) { config.wait, config.try = max(wait, 0), wait <= 0 }
+}
+
+// WithMaxHold guards against a holder that hangs. After limit the lease's
+// context ends with [ErrLost]; the lock is released at Unlock, or one TTL later.
+func WithMaxHold(limit time.Duration) LockOption {
+	return func(config *lockConfig) {
+		config.maxHold = limit
+		if limit <= 0 {
+			config.err = fmt.Errorf("WithMaxHold(%v) leaves no time to hold the lock: give a positive limit, or leave the option out", limit)
+		}
+	}
+}

@@ -1,0 +1,187 @@
+package distlock
+
+import (
+	"context"
+	"errors"
+	"time"
+)
+
+// doReleasePatience is how long Do keeps its result waiting for the release.
+const doReleasePatience = time.Second
+
+// unlock ends the lease, and waits up to patience for the store to confirm.
+func (lease *Lease) unlock(ctx context.Context, patience time.Duration) error {
+	l, c := lease.mutex.locker, lease.claim
+	wasLive := ctx.Err() == nil
+
+	l.mu.Lock()
+	now := time.Now()
+	mine := lease.finish(now)
+	stale, handedOn := lease.stale, lease.handedOn
+	l.mu.Unlock()
+	if handedOn {
+		return nil
+	}
+
+	live := ctx.Err() == nil
+	if wasLive && !live && errors.Is(context.Cause(ctx), ErrUnlocked) {
+		// ctx derives from the lease, and this very call ended it.
+		deadline, limited := ctx.Deadline()
+		ctx, live = context.WithoutCancel(ctx), true
+		if limited {
+			var cancel context.CancelFunc
+			ctx, cancel = context.WithDeadline(ctx, deadline)
+			defer cancel()
+		}
+	}
+	if errors.Is(stale, errNotRenewed) {
+		live = false // the store is not answering, and the verdict is in
+	}
+	if mine && (!live || !c.release(ctx, min(patience, l.config.Timeout))) {
+		l.mu.Lock()
+		c.releaseInBackground()
+		l.mu.Unlock()
+	}
+	if stale != nil {
+		return stale
+	}
+	return c.awaitRelease(ctx, patience-time.Since(now))
+}
+
+// finish marks the lease unlocked, and reports whether the caller must release its claim.
+func (lease *Lease) finish(now time.Time) bool {
+	if lease.unlocked {
+		return false
+	}
+	l, c := lease.mutex.locker, lease.claim
+	lease.applyClock(now)
+	lease.unlocked = true
+	lease.end(ErrUnlocked)
+	if lease.limitTimer != nil {
+		lease.limitTimer.Stop()
+	}
+	if lease.inDo {
+		l.running--
+		l.tellClose()
+	}
+	if lease.stale == nil && c.line.handOn(now) {
+		lease.handedOn = true
+		return false
+	}
+	return c.retire()
+}
+
+// retire takes the claim out of use. If it reports true, the caller must see to its release.
+func (c *claim) retire() bool {
+	if c.state == retired {
+		return false
+	}
+	q := c.line
+	if q.claim == c {
+		q.claim = nil
+		q.releasing++
+		c.blocksLine = true
+		if q.waiters.Len() == 0 {
+			q.obstacle = nil
+		}
+	}
+	c.wasHolding = c.state == holding
+	c.state, c.failures, c.released = retired, 0, make(chan struct{})
+	c.locker.unscheduleRenewal(c)
+	if c.expiry != nil {
+		c.expiry.Stop()
+	}
+	return true
+}
+
+func (c *claim) retireInBackground() {
+	if c.retire() {
+		c.releaseInBackground()
+	}
+}
+
+func (c *claim) retireNow() {
+	c.locker.mu.Lock()
+	defer c.locker.mu.Unlock()
+	c.retireInBackground()
+}
+
+// releaseInBackground keeps releasing until the store confirms or the Locker is gone.
+func (c *claim) releaseInBackground() {
+	l := c.locker
+	if l.life.Err() != nil {
+		c.settle(ErrClosed)
+		return
+	}
+	l.goroutines.Go(func() {
+		for failures := 1; !c.release(l.life, l.config.Timeout); failures++ {
+			select {
+			case <-time.After(backoff(failures)):
+			case <-l.life.Done():
+				l.mu.Lock()
+				defer l.mu.Unlock()
+				c.settle(ErrClosed)
+				return
+			}
+		}
+	})
+}
+
+// release makes one attempt, without mu, and reports whether it was the last.
+func (c *claim) release(ctx context.Context, timeout time.Duration) bool {
+	var err error
+	if c.stored != nil {
+		bounded, cancel := context.WithTimeout(ctx, timeout)
+		err = c.stored.Release(bounded)
+		cancel()
+	}
+
+	c.locker.mu.Lock()
+	defer c.locker.mu.Unlock()
+	if c.blocksLine {
+		c.blocksLine = false
+		c.line.releasing--
+		c.line.advance()
+	}
+	switch {
+	case err != nil && !errors.Is(err, ErrLost):
+		c.failures++
+		c.releaseErr = asOutage(err)
+		return false
+	case err != nil && c.wasHolding && c.failures == 0 && !c.overdue(time.Now()):
+		// Neither an earlier attempt nor expiry explains it, so the store dropped the hold.
+		c.settle(errDropped)
+	default:
+		c.settle(nil)
+	}
+	return true
+}
+
+func (c *claim) settle(err error) {
+	c.releaseErr = err
+	close(c.released)
+	delete(c.locker.claims, c)
+	c.locker.tellClose()
+}
+
+// awaitRelease waits, without mu, for a retired claim to leave the store.
+func (c *claim) awaitRelease(ctx context.Context, patience time.Duration) error {
+	select {
+	case <-c.released:
+		return c.releaseErr
+	default:
+	}
+	var ended error
+	select {
+	case <-c.released:
+		return c.releaseErr
+	case <-ctx.Done():
+		// Without its cause: ErrLost of an outer lease says nothing about this one.
+		ended = ctx.Err()
+	case <-time.After(patience):
+		ended = errNoAnswer
+	}
+	c.locker.mu.Lock()
+	defer c.locker.mu.Unlock()
+	return both(ended, c.releaseErr)
+}
