@@ -12,6 +12,7 @@ import (
 	"syscall"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // Func makes a connection.
@@ -113,6 +114,22 @@ func WithTLS(dial Func, config *tls.Config) Func {
 		}
 		return secured, nil
 	}
+}
+
+// Reach proves that one of addresses takes a connection. It gives the cause at
+// once, for client libraries that would keep trying in silence.
+func Reach(ctx context.Context, dial Func, addresses []string) error {
+	_, err := tasks.First(ctx, addresses, func(ctx context.Context, address string) (struct{}, error) {
+		conn, err := dial(ctx, "tcp", address)
+		if err == nil {
+			_ = conn.Close()
+		}
+		return struct{}{}, err
+	})
+	if err != nil {
+		return Failure(err)
+	}
+	return nil
 }
 
 // Failure marks an error of the network as an outage, unless it is that the

@@ -29,6 +29,15 @@ func Must(t testing.TB, err error) {
 	}
 }
 
+// Succeeds is Must for a call that also has a value: Succeeds(call())(t).
+func Succeeds[T any](value T, err error) func(testing.TB) T {
+	return func(t testing.TB) T {
+		t.Helper()
+		Must(t, err)
+		return value
+	}
+}
+
 // Within returns a context that ends after limit.
 func Within(t testing.TB, limit time.Duration) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), limit)

@@ -1,6 +1,7 @@
 package lockurl
 
 import (
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -13,6 +14,8 @@ import (
 	"strconv"
 	"strings"
 	"time"
+
+	"github.com/distlock/distlock/driver"
 )
 
 // Take removes a parameter and returns its value.
@@ -34,6 +37,24 @@ func TakeCount(params url.Values, key string, least int, count *int) error {
 	}
 	*count = n
 	return nil
+}
+
+// TakeDuration removes a parameter that is a duration, and stores it if it was given.
+func TakeDuration(params url.Values, key string, duration *time.Duration) (err error) {
+	if text, given := Take(params, key); given {
+		if *duration, err = ParseDuration(text); err != nil {
+			return fmt.Errorf("%s: %w", key, err)
+		}
+	}
+	return nil
+}
+
+// TakeCredentials returns the user and password, from their parameters or else from before the hosts.
+func TakeCredentials(target driver.URL) (username, password string) {
+	username, _ = Take(target.Params, "username")
+	password, _ = Take(target.Params, "password")
+	inURL, _ := target.User.Password()
+	return cmp.Or(username, target.User.Username()), cmp.Or(password, inURL)
 }
 
 // TakeChoice removes a parameter that is one of choices, in any letter case. The first is the default.

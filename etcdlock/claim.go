@@ -1,0 +1,131 @@
+package etcdlock
+
+import (
+	"context"
+	"fmt"
+	"sync"
+
+	"go.etcd.io/etcd/api/v3/mvccpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/escape"
+)
+
+// A claim is one key in its name's directory. The oldest key there holds the lock.
+type claim struct {
+	store                 *store
+	directory, id, record string
+	listener              driver.Listener
+
+	// These no longer change once the claim holds.
+	lease   *lease
+	key     string
+	created int64 // the key's revision, or 0 if it is not known to exist
+	held    bool
+	inDoubt bool // a put was never answered, and may land at any time
+
+	mu       sync.Mutex
+	watch    *watch
+	released bool
+}
+
+func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
+	directory := request.Name + "/"
+	if s.root != "" {
+		directory = s.root + escape.Segment(request.Name) + "/"
+	}
+	return &claim{store: s, directory: directory, id: request.ID, record: s.records.For(request), listener: request.Listener}, nil
+}
+
+func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
+	s := c.store
+	for {
+		current, err := s.freshLease(ctx)
+		if err != nil {
+			return driver.Status{}, err
+		}
+		if current != c.lease { // the old one took its keys with it, and no put can use it
+			c.lease, c.key, c.created, c.inDoubt = current, fmt.Sprintf("%s%x-%s", c.directory, current.id, c.id), 0, false
+		}
+		keys, revision, err := c.enqueueAndList(ctx, wait)
+		if leaseIsGone(err) {
+			s.leases.current.CompareAndSwap(current, nil)
+			continue
+		} else if err != nil {
+			return driver.Status{}, s.classify(err)
+		}
+		var ahead *mvccpb.KeyValue
+		switch c.created, ahead = position(keys, c.key); {
+		case c.created == 0 && (wait || len(keys) == 0):
+			continue // the key was deleted, or another claim's withdrawal voided the put
+		case c.created == 0:
+			return driver.Status{}, nil
+		case ahead != nil:
+			return driver.Status{Recheck: c.watchAhead(string(ahead.Key), revision)}, nil
+		}
+		c.held = true
+		c.stopWatching(false)
+		return driver.Status{Held: true, Sequence: c.created, Expires: current.lastConfirmed().Add(s.ttl), Recheck: holderWatchDelay}, nil
+	}
+}
+
+// enqueueAndList puts the key if it may be missing, and lists the directory, in one transaction.
+func (c *claim) enqueueAndList(ctx context.Context, wait bool) ([]*mvccpb.KeyValue, int64, error) {
+	list := []clientv3.Op{clientv3.OpGet(c.directory, clientv3.WithPrefix(), clientv3.WithKeysOnly())}
+	t := &transaction{op: clientv3.OpTxn(nil, list, nil)}
+	if c.created == 0 {
+		conditions := []clientv3.Cmp{clientv3.Compare(clientv3.ModRevision(c.lease.fence), "<", c.store.revision.Load()+1)}
+		if !wait {
+			conditions = append(conditions, clientv3.Compare(clientv3.CreateRevision(c.directory), "=", 0).WithPrefix())
+		}
+		put := clientv3.OpPut(c.key, c.record, clientv3.WithLease(c.lease.id))
+		t = &transaction{op: clientv3.OpTxn(conditions, []clientv3.Op{put, list[0]}, list), joins: c.directory}
+	}
+	if err := c.store.run(ctx, t); err != nil {
+		c.inDoubt = c.inDoubt || t.joins != "" && !wasRefused(err)
+		return nil, 0, err
+	}
+	return t.reply.Responses[len(t.reply.Responses)-1].GetResponseRange().Kvs, t.revision, nil
+}
+
+// position returns the revision at which key was created, and the key just before it.
+func position(keys []*mvccpb.KeyValue, key string) (created int64, ahead *mvccpb.KeyValue) {
+	for _, kv := range keys {
+		if string(kv.Key) == key {
+			created = kv.CreateRevision
+		}
+	}
+	for _, kv := range keys {
+		if kv.CreateRevision < created && (ahead == nil || kv.CreateRevision > ahead.CreateRevision) {
+			ahead = kv
+		}
+	}
+	return created, ahead
+}
+
+// stillThere holds while the key is the one that was granted.
+func (c *claim) stillThere() clientv3.Cmp {
+	return clientv3.Compare(clientv3.CreateRevision(c.key), "=", c.created)
+}
+
+func (c *claim) Release(ctx context.Context) error {
+	c.stopWatching(true)
+	if c.created == 0 && !c.inDoubt {
+		return nil
+	}
+	steps := []clientv3.Op{clientv3.OpDelete(c.key)}
+	t := &transaction{}
+	if c.inDoubt {
+		steps = append(steps, clientv3.OpPut(c.lease.fence, "", clientv3.WithLease(c.lease.id)))
+		t.joins = c.lease.fence
+	}
+	t.op = clientv3.OpTxn([]clientv3.Cmp{c.stillThere()}, steps, steps)
+	switch err := c.store.run(ctx, t); {
+	case err != nil && !leaseIsGone(err):
+		return c.store.classify(err)
+	case c.held && (err != nil || !t.reply.Succeeded):
+		return driver.ErrLost
+	}
+	return nil
+}

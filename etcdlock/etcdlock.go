@@ -1,0 +1,103 @@
+// Package etcdlock keeps locks in etcd 3.4 or later.
+//
+// Importing it registers the schemes etcd and etcds. See docs/etcd.md.
+package etcdlock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/batch"
+	"github.com/distlock/distlock/internal/record"
+	"github.com/distlock/distlock/internal/tasks"
+)
+
+// revokePatience leaves Close time for the rest of its work in an outage.
+const revokePatience = 200 * time.Millisecond
+
+// New returns a Locker on client, which it never closes or reconfigures.
+func New(ctx context.Context, client *clientv3.Client, options ...distlock.Option) (*distlock.Locker, error) {
+	return distlock.New(ctx, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+		if client == nil {
+			return nil, errors.New("the etcd client is nil")
+		}
+		return connect(ctx, client, config, func() {})
+	}, options...)
+}
+
+type store struct {
+	config      driver.Config
+	client      *clientv3.Client
+	closeClient func()
+	// root starts every key. It is empty if names go in as they are.
+	root    string
+	ttl     time.Duration
+	records record.Writer
+
+	life    context.Context
+	endLife context.CancelFunc
+	tasks   tasks.Group
+	batcher batch.Batcher[*transaction]
+	leases  leases
+
+	revision       atomic.Int64 // the newest that a reply has shown
+	renewals       atomic.Int32 // in flight
+	watchedHolders atomic.Int32
+}
+
+// connect calls closeClient when it fails, and otherwise leaves that to Close.
+func connect(ctx context.Context, client *clientv3.Client, config driver.Config, closeClient func()) (driver.Driver, error) {
+	s := &store{
+		config: config, client: client, closeClient: closeClient,
+		ttl: config.TTL.Truncate(time.Second), records: record.NewWriter(config.Owner),
+	}
+	if config.Prefix != "" {
+		s.root = strings.TrimSuffix(config.Prefix, "/") + "/"
+	}
+	s.life, s.endLife = context.WithCancel(context.Background())
+	s.batcher = batch.Batcher[*transaction]{Send: s.sendBatch, Inline: true, Limit: batchLimit, Patience: config.Timeout / 4, Tasks: &s.tasks}
+	s.leases.turn, s.leases.idleStream = make(chan struct{}, 1), make(chan *keepAliveStream, 1)
+	if err := s.probe(ctx); err != nil {
+		_ = s.Close(ctx)
+		return nil, err
+	}
+	return s, nil
+}
+
+// probe proves that the store answers, keeps the TTL, and lets this user write.
+func (s *store) probe(ctx context.Context) error {
+	current, err := s.freshLease(ctx)
+	if err != nil {
+		return err
+	}
+	if _, err := s.client.Delete(ctx, current.fence); err != nil {
+		return fmt.Errorf("%q: %w", current.fence, s.classify(err))
+	}
+	return nil
+}
+
+func (s *store) Info() driver.Info {
+	return driver.Info{TTL: s.ttl, Guarantees: driver.Guarantees{
+		AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true, Quiet: true, SurvivesReconnect: true,
+	}}
+}
+
+func (s *store) Close(ctx context.Context) error {
+	s.endLife()
+	if current := s.leases.current.Load(); current != nil {
+		bounded, cancel := context.WithTimeout(ctx, revokePatience)
+		_, _ = s.client.Revoke(bounded, current.id) // or else it expires
+		cancel()
+	}
+	s.closeClient()
+	s.tasks.Close(ctx)
+	return nil
+}

@@ -1,0 +1,74 @@
+package etcdlock
+
+import (
+	"context"
+	"slices"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/tasks"
+)
+
+// Renew extends the lease, and then looks for each key. That read also proves
+// a quorum, without which a deposed leader still acknowledges the extension.
+func (s *store) Renew(ctx context.Context, claims []driver.Claim) []driver.Renewal {
+	// The client takes its members in turn. If an earlier renewal hangs at one,
+	// each request goes to two.
+	copies := make([]string, min(s.renewals.Add(1), 2))
+	defer s.renewals.Add(-1)
+
+	results := make([]driver.Renewal, len(claims))
+	byLease := map[*lease][]int{}
+	for i, c := range claims {
+		l := c.(*claim).lease
+		byLease[l] = append(byLease[l], i)
+	}
+	for l, indexes := range byLease {
+		_, err := tasks.First(ctx, copies, func(ctx context.Context, _ string) (struct{}, error) {
+			return struct{}{}, s.keepAlive(ctx, l)
+		})
+		if leaseIsGone(err) {
+			err = driver.ErrLost
+		}
+		expires := l.lastConfirmed().Add(s.ttl)
+		for chunk := range slices.Chunk(indexes, batchLimit) {
+			var reply *pb.TxnResponse
+			if err == nil {
+				check := checkKeys(claims, chunk)
+				reply, err = tasks.First(ctx, copies, func(ctx context.Context, _ string) (*pb.TxnResponse, error) {
+					return s.exchange(ctx, check)
+				})
+			}
+			for n, i := range chunk {
+				results[i] = driver.Renewal{Expires: expires, Err: err}
+				if err == nil {
+					results[i].Err = claims[i].(*claim).checked(reply, n)
+				}
+			}
+		}
+	}
+	return results
+}
+
+// checkKeys succeeds if all the claims still hold, and otherwise reads each key.
+func checkKeys(claims []driver.Claim, indexes []int) clientv3.Op {
+	conditions, reads := make([]clientv3.Cmp, len(indexes)), make([]clientv3.Op, len(indexes))
+	for n, i := range indexes {
+		c := claims[i].(*claim)
+		conditions[n], reads[n] = c.stillThere(), clientv3.OpGet(c.key, clientv3.WithKeysOnly())
+	}
+	return clientv3.OpTxn(conditions, nil, reads)
+}
+
+// checked acts on the nth part of the reply to checkKeys.
+func (c *claim) checked(reply *pb.TxnResponse, n int) error {
+	if !reply.Succeeded {
+		if created, _ := position(reply.Responses[n].GetResponseRange().Kvs, c.key); created != c.created {
+			return driver.ErrLost
+		}
+	}
+	c.watchOwnKey(reply.Header.Revision)
+	return nil
+}

@@ -1,0 +1,93 @@
+package etcdlock
+
+import (
+	"context"
+
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
+	clientv3 "go.etcd.io/etcd/client/v3"
+)
+
+// batchLimit keeps a batch, and the transactions nested in it, within etcd's 128 operations.
+const batchLimit = 100
+
+// A transaction is one step of one claim.
+type transaction struct {
+	op clientv3.Op
+	// joins names what op puts a key into. Two with the same value must not share
+	// a revision: their keys would tie, or etcd would refuse the repeated key.
+	joins string
+
+	reply    *pb.TxnResponse
+	revision int64
+	err      error
+}
+
+// run sends t, together with others that are due.
+func (s *store) run(ctx context.Context, t *transaction) error {
+	if err := s.batcher.Do(ctx, t); err != nil {
+		return err
+	}
+	return t.err
+}
+
+func (s *store) sendBatch(ctx context.Context, batch []*transaction) {
+	if ctx.Done() == nil {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(s.life, s.config.Timeout)
+		defer cancel()
+	}
+	for len(batch) > 1 {
+		var now, later []*transaction
+		joined := make(map[string]bool, len(batch))
+		for _, t := range batch {
+			if t.joins != "" && joined[t.joins] {
+				later = append(later, t)
+			} else {
+				now, joined[t.joins] = append(now, t), true
+			}
+		}
+		s.sendTogether(ctx, now)
+		batch = later
+	}
+	if len(batch) == 1 {
+		s.sendAlone(ctx, batch[0])
+	}
+}
+
+func (s *store) sendAlone(ctx context.Context, t *transaction) {
+	t.reply, t.err = s.exchange(ctx, t.op)
+	t.revision = t.reply.GetHeader().GetRevision()
+}
+
+func (s *store) sendTogether(ctx context.Context, batch []*transaction) {
+	ops := make([]clientv3.Op, len(batch))
+	for i, t := range batch {
+		ops[i] = t.op
+	}
+	reply, err := s.exchange(ctx, clientv3.OpTxn(nil, ops, nil))
+	for i, t := range batch {
+		switch {
+		case err == nil:
+			// A later step of the batch may have changed what this one read.
+			t.reply, t.revision = reply.Responses[i].GetResponseTxn(), reply.Header.Revision-1
+		case wasRefused(err):
+			s.sendAlone(ctx, t) // one step's fault must not fail the others
+		default:
+			t.err = err
+		}
+	}
+}
+
+// exchange is one round trip.
+func (s *store) exchange(ctx context.Context, txn clientv3.Op) (*pb.TxnResponse, error) {
+	response, err := s.client.Do(ctx, txn)
+	if err != nil {
+		return nil, err
+	}
+	reply := (*pb.TxnResponse)(response.Txn())
+	// An older value only makes a put fail its condition, and be sent again.
+	if reply.Header.Revision > s.revision.Load() {
+		s.revision.Store(reply.Header.Revision)
+	}
+	return reply, nil
+}

@@ -1,0 +1,73 @@
+// Package harness looks into each store for the conformance suite. It spells
+// out the stored formats, apart from the backends that write them.
+package harness
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/distlock/distlock/conformance"
+)
+
+// TTL is short enough for a quick suite, and long enough for a busy machine.
+const TTL = 2 * time.Second
+
+var errNotHeld = errors.New("nobody holds the lock")
+
+// Redis opens url, and looks into the store through client.
+func Redis(url string, client redis.UniversalClient) conformance.Harness {
+	return conformance.Harness{
+		URL: url,
+		TTL: TTL,
+		Claims: func(ctx context.Context, prefix, name string) (int, error) {
+			hold := prefix + ":" + name
+			queues, err := redisKeys(ctx, client, prefix+":%{*}:queue:"+hold)
+			if err != nil {
+				return 0, err
+			}
+			return client.Eval(ctx, `return redis.call('EXISTS', KEYS[1]) + (KEYS[2] and redis.call('ZCARD', KEYS[2]) or 0)`,
+				append([]string{hold}, queues...)).Int()
+		},
+		Stored: func(ctx context.Context, prefix string) (int, error) {
+			keys, err := redisKeys(ctx, client, prefix+":*")
+			stored := 0
+			for _, key := range keys {
+				if !strings.HasSuffix(key, "}:sequence") { // at most one for each slot
+					stored++
+				}
+			}
+			return stored, err
+		},
+		Drop: func(ctx context.Context, prefix, name string) error {
+			deleted, err := client.Del(ctx, prefix+":"+name).Result()
+			if err == nil && deleted == 0 {
+				return errNotHeld
+			}
+			return err
+		},
+	}
+}
+
+func redisKeys(ctx context.Context, client redis.UniversalClient, pattern string) ([]string, error) {
+	cluster, clustered := client.(*redis.ClusterClient)
+	if !clustered {
+		return client.Keys(ctx, pattern).Result()
+	}
+	var (
+		mu  sync.Mutex
+		all []string
+	)
+	err := cluster.ForEachMaster(ctx, func(ctx context.Context, node *redis.Client) error {
+		keys, err := node.Keys(ctx, pattern).Result()
+		mu.Lock()
+		defer mu.Unlock()
+		all = append(all, keys...)
+		return err
+	})
+	return all, err
+}

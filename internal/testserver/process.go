@@ -1,0 +1,76 @@
+package testserver
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"testing"
+)
+
+// A process is a server that runs on this machine.
+type process struct {
+	description description
+	dir         string
+	command     *exec.Cmd // nil while it is not running
+}
+
+func newProcess(t testing.TB, d description) *process {
+	t.Helper()
+	if _, err := exec.LookPath(d.installed); err != nil {
+		if files, _ := filepath.Glob(d.installed); len(files) == 0 {
+			Missing(t, d.product)
+		}
+	}
+	p := &process{description: d, dir: sharedTempDir(t)}
+	t.Cleanup(func() { _ = p.kill() })
+	return p
+}
+
+// sharedTempDir is like t.TempDir, but a server's own user can reach it.
+func sharedTempDir(t testing.TB) string {
+	t.Helper()
+	dir, err := os.MkdirTemp("", "distlock-")
+	if err == nil {
+		t.Cleanup(func() { _ = os.RemoveAll(dir) })
+		err = os.Chmod(dir, 0o755)
+	}
+	if err != nil {
+		t.Fatal(err)
+	}
+	return dir
+}
+
+func (p *process) start() error {
+	output, err := os.OpenFile(filepath.Join(p.dir, "output"), os.O_CREATE|os.O_WRONLY|os.O_APPEND, 0o644)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = output.Close() }()
+	arguments := p.description.command(p.dir, loopback)
+	command := exec.Command(arguments[0], arguments[1:]...)
+	command.Dir, command.Stdout, command.Stderr = p.dir, output, output
+	if err := confine(command, p.description.user); err != nil {
+		return err
+	}
+	if err := command.Start(); err != nil {
+		return err
+	}
+	p.command = command
+	return nil
+}
+
+func (p *process) kill() error {
+	if p.command == nil {
+		return nil
+	}
+	err := killFamily(p.command)
+	p.command = nil
+	return err
+}
+
+func (p *process) freeze(frozen bool) error { return freezeFamily(p.command.Process.Pid, frozen) }
+
+func (p *process) log() string {
+	output, _ := os.ReadFile(filepath.Join(p.dir, "output"))
+	return string(output)
+}

@@ -1,0 +1,14 @@
+//go:build !linux
+
+package testserver
+
+import (
+	"errors"
+	"os/exec"
+)
+
+var errNeedsLinux = errors.New("local test servers need Linux: set DISTLOCK_TEST_SERVERS=docker")
+
+func confine(*exec.Cmd, string) error { return errNeedsLinux }
+func freezeFamily(int, bool) error    { return errNeedsLinux }
+func killFamily(*exec.Cmd) error      { return errNeedsLinux }

@@ -1,0 +1,215 @@
+// Package testserver starts real servers for tests, on 127.0.0.1.
+//
+// Each server is described once, by its command line. DISTLOCK_TEST_SERVERS
+// chooses whether a single server runs as a "local" process, the default, or in
+// a "docker" container. Clusters and servers with certificates are always local.
+package testserver
+
+import (
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"os"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+)
+
+const (
+	loopback     = "127.0.0.1"
+	startTimeout = 90 * time.Second
+)
+
+// A description says how to run one server.
+type description struct {
+	// product is the NAME in DISTLOCK_TEST_NAME_IMAGE, and in messages.
+	product string
+	// installed is a file pattern or a command that shows a local installation.
+	installed string
+	// user runs the server if the test runs as root.
+	user string
+	// port is where clients connect.
+	port int
+	// command gives the arguments, for a data directory and an address to bind.
+	command func(dir, bind string) []string
+	// ready returns nil once the server serves.
+	ready func(address string) error
+	// local is set if the server needs this machine's files or its other servers.
+	local bool
+}
+
+// A runner is the process or the container of one server.
+type runner interface {
+	start() error
+	// kill stops the server without warning, and keeps its data.
+	kill() error
+	freeze(frozen bool) error
+	log() string
+}
+
+// A Server is a running server, which is removed when its test ends.
+type Server struct {
+	// Address is its host and port.
+	Address string
+
+	t           testing.TB
+	description description
+	runner      runner
+}
+
+// Mode returns "local" or "docker".
+func Mode(t testing.TB) string {
+	t.Helper()
+	mode := strings.ToLower(strings.TrimSpace(os.Getenv("DISTLOCK_TEST_SERVERS")))
+	if mode != "" && mode != "local" && mode != "docker" {
+		t.Fatalf("DISTLOCK_TEST_SERVERS=%q: choose local or docker", mode)
+	}
+	if mode == "" {
+		return "local"
+	}
+	return mode
+}
+
+// Missing ends a test that lacks a program: a failure in CI and under make, a skip elsewhere.
+func Missing(t testing.TB, what string) {
+	t.Helper()
+	if os.Getenv("CI") != "" || os.Getenv("DISTLOCK_TEST_STRICT") != "" {
+		t.Fatalf("%s is missing: make setup installs it", what)
+	}
+	t.Skipf("%s is missing: make test installs it", what)
+}
+
+// launch starts a server without waiting for it, as the members of a cluster must be.
+func launch(t testing.TB, d description) *Server {
+	t.Helper()
+	s := &Server{Address: address(d.port), t: t, description: d}
+	if Mode(t) == "docker" && !d.local {
+		s.runner = newContainer(t, d)
+	} else {
+		s.runner = newProcess(t, d)
+	}
+	t.Cleanup(func() {
+		if t.Failed() {
+			log := s.runner.log()
+			t.Logf("the end of the log of %s at %s:\n%s", d.product, s.Address, log[max(len(log)-2000, 0):])
+		}
+	})
+	s.must(s.runner.start())
+	return s
+}
+
+func start(t testing.TB, d description) *Server {
+	t.Helper()
+	s := launch(t, d)
+	s.AwaitReady()
+	return s
+}
+
+// AwaitReady waits until the server serves.
+func (s *Server) AwaitReady() {
+	s.t.Helper()
+	await(s.t, s.description.product+" at "+s.Address, func() error { return s.description.ready(s.Address) })
+}
+
+// Kill crashes the server. Its data stays.
+func (s *Server) Kill() { s.t.Helper(); s.must(s.runner.kill()) }
+
+// Start starts a killed server again, on the same address.
+func (s *Server) Start() { s.t.Helper(); s.must(s.runner.start()) }
+
+// Restart crashes the server, and waits until it serves again.
+func (s *Server) Restart() {
+	s.t.Helper()
+	s.Kill()
+	s.Start()
+	s.AwaitReady()
+}
+
+// Freeze stops the server's processes until Thaw.
+func (s *Server) Freeze() { s.t.Helper(); s.must(s.runner.freeze(true)) }
+
+// Thaw lets a frozen server go on.
+func (s *Server) Thaw() { s.t.Helper(); s.must(s.runner.freeze(false)) }
+
+func (s *Server) must(err error) {
+	s.t.Helper()
+	if err != nil {
+		s.t.Fatalf("%s at %s: %v", s.description.product, s.Address, err)
+	}
+}
+
+func await(t testing.TB, what string, check func() error) {
+	t.Helper()
+	poll := time.NewTicker(50 * time.Millisecond)
+	defer poll.Stop()
+	for deadline := time.Now().Add(startTimeout); ; <-poll.C {
+		err := check()
+		if err == nil {
+			return
+		}
+		if time.Now().After(deadline) {
+			t.Fatalf("%s is not ready after %v: %v", what, startTimeout, err)
+		}
+	}
+}
+
+// reservePort returns a TCP port that stays the test's own across restarts. It
+// is below the range that outgoing connections use, and a UDP socket of the
+// same number marks it as taken for other test processes.
+func reservePort(t testing.TB) int {
+	t.Helper()
+	for range 1000 {
+		port := 12000 + rand.N(20000)
+		marker, err := net.ListenPacket("udp", address(port))
+		if err != nil {
+			continue
+		}
+		t.Cleanup(func() { _ = marker.Close() })
+		if listener, err := net.Listen("tcp", address(port)); err == nil {
+			_ = listener.Close()
+			return port
+		}
+	}
+	t.Fatal("no free port")
+	return 0
+}
+
+// UnusedAddress returns an address on which nobody listens.
+func UnusedAddress(t testing.TB) string { return address(reservePort(t)) }
+
+func address(port int) string { return net.JoinHostPort(loopback, strconv.Itoa(port)) }
+
+// Hosts lists the servers' addresses as a URL does.
+func Hosts(servers []*Server) string {
+	addresses := make([]string, len(servers))
+	for i, s := range servers {
+		addresses[i] = s.Address
+	}
+	return strings.Join(addresses, ",")
+}
+
+// shell runs a script, which finds its arguments in $1, $2 and so on.
+func shell(script string, arguments ...string) []string {
+	return append([]string{"sh", "-ec", script, "sh"}, arguments...)
+}
+
+func words(format string, arguments ...any) []string {
+	return strings.Fields(fmt.Sprintf(format, arguments...))
+}
+
+// converse sends a request and returns all that the server says before it hangs up.
+func converse(address, request string) (string, error) {
+	conn, err := net.DialTimeout("tcp", address, time.Second)
+	if err != nil {
+		return "", err
+	}
+	defer func() { _ = conn.Close() }()
+	_ = conn.SetDeadline(time.Now().Add(2 * time.Second))
+	if _, err := io.WriteString(conn, request); err != nil {
+		return "", err
+	}
+	reply, err := io.ReadAll(conn)
+	return string(reply), err
+}

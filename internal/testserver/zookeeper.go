@@ -1,0 +1,93 @@
+package testserver
+
+import (
+	"fmt"
+	"io"
+	"log"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/go-zookeeper/zk"
+)
+
+// ZooKeeperTick is the test servers' tickTime. Their sessions last from two ticks to a minute.
+const ZooKeeperTick = 250 * time.Millisecond
+
+// The class path has Debian's place for the server, and the official image's.
+const zooKeeperScript = `dir=$1; id=$2; shift 2
+mkdir -p "$dir/data"; echo "$id" >"$dir/data/myid"; printf '%s\n' "dataDir=$dir/data" "$@" >"$dir/zoo.cfg"
+exec java -Xmx256m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -Dznode.container.checkIntervalMs=500 \
+	-cp "/usr/share/java/zookeeper.jar:$(echo /apache-zookeeper-*/lib)/*" org.apache.zookeeper.server.quorum.QuorumPeerMain "$dir/zoo.cfg"`
+
+func describeZooKeeper(port, id int, settings ...string) description {
+	return description{
+		product: "zookeeper", installed: "/usr/share/java/zookeeper.jar", port: port,
+		command: func(dir, bind string) []string {
+			return shell(zooKeeperScript, append(words("%s %d clientPortAddress=%s clientPort=%d tickTime=%d maxSessionTimeout=60000"+
+				" initLimit=40 syncLimit=8 maxClientCnxns=0 admin.enableServer=false 4lw.commands.whitelist=srvr,mntr",
+				dir, id, bind, port, ZooKeeperTick.Milliseconds()), settings...)...)
+		},
+		ready: func(address string) error {
+			_, err := ZooKeeperRole(address)
+			return err
+		},
+	}
+}
+
+// ZooKeeperRole returns "standalone", "leader" or "follower".
+func ZooKeeperRole(address string) (string, error) {
+	reply, err := converse(address, "srvr")
+	if _, rest, serving := strings.Cut(reply, "Mode: "); serving {
+		return strings.Fields(rest)[0], nil
+	}
+	if err == nil {
+		err = fmt.Errorf("it says %q", reply)
+	}
+	return "", err
+}
+
+// ZooKeeper starts one server. settings are lines of zoo.cfg.
+func ZooKeeper(t testing.TB, settings ...string) *Server {
+	t.Helper()
+	return start(t, describeZooKeeper(reservePort(t), 1, settings...))
+}
+
+// ZooKeeperTLS starts a server that also takes TLS, with client certificates, at secure.
+func ZooKeeperTLS(t testing.TB, certs Certificates) (server *Server, secure string) {
+	t.Helper()
+	port := reservePort(t)
+	d := describeZooKeeper(reservePort(t), 1, words("secureClientPortAddress=%s secureClientPort=%d"+
+		" serverCnxnFactory=org.apache.zookeeper.server.NettyServerCnxnFactory ssl.keyStore.location=%s ssl.trustStore.location=%s",
+		loopback, port, certs.Both, certs.CA)...)
+	d.local = true
+	return start(t, d), address(port)
+}
+
+// ZooKeeperEnsemble starts three servers.
+func ZooKeeperEnsemble(t testing.TB) []*Server {
+	t.Helper()
+	var members []string
+	for id := 1; id <= 3; id++ {
+		members = append(members, fmt.Sprintf("server.%d=%s:%d:%d", id, loopback, reservePort(t), reservePort(t)))
+	}
+	var servers []*Server
+	for id := 1; id <= 3; id++ {
+		d := describeZooKeeper(reservePort(t), id, members...)
+		d.local = true
+		servers = append(servers, launch(t, d))
+	}
+	for _, s := range servers {
+		s.AwaitReady()
+	}
+	return servers
+}
+
+// ZooKeeperClient returns a plain client.
+func ZooKeeperClient(t testing.TB, servers ...*Server) *zk.Conn {
+	t.Helper()
+	conn, _, err := zk.Connect(strings.Split(Hosts(servers), ","), 30*time.Second, zk.WithLogger(log.New(io.Discard, "", 0)))
+	servers[0].must(err)
+	t.Cleanup(conn.Close)
+	return conn
+}

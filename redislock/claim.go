@@ -1,0 +1,136 @@
+package redislock
+
+import (
+	"context"
+	_ "embed"
+	"sync/atomic"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/distlock/distlock/driver"
+)
+
+var (
+	//go:embed queue.lua
+	queueSource string
+	//go:embed try.lua
+	trySource string
+	//go:embed release.lua
+	releaseSource string
+	//go:embed renew.lua
+	renewSource string
+
+	tryScript     = newScript(queueSource + trySource)
+	releaseScript = newScript(queueSource + releaseSource)
+	renewScript   = newScript(renewSource)
+)
+
+type script struct {
+	*redis.Script
+	source string
+}
+
+func newScript(source string) *script { return &script{redis.NewScript(source), source} }
+
+type claim struct {
+	store *store
+	keys
+	id, value string
+	listener  driver.Listener
+
+	held, listening bool
+	lastTry         time.Time
+	// Tries that reached the server or may yet, and those of them without an
+	// answer. The sender counts them down, since it may outlive the call.
+	sent, unanswered atomic.Int32
+}
+
+func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
+	keys, err := s.layout.keys(request.Name, request.ID)
+	if err != nil {
+		return nil, err
+	}
+	mode := "x"
+	if request.Shared {
+		mode = "s"
+	}
+	value := request.ID + ":dl1" + mode + ":" + s.wakeups.listener + ":" + s.records.For(request)
+	return &claim{store: s, keys: keys, id: request.ID, value: value, listener: request.Listener}, nil
+}
+
+func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
+	s := c.store
+	if wait && !c.listening {
+		c.listening = true
+		s.wakeups.add(c.id, c.listener)
+	}
+	c.lastTry = time.Now()
+	c.sent.Add(1)
+	c.unanswered.Add(1)
+	op := &operation{claim: c, script: tryScript, wait: wait}
+	if err := s.run(ctx, op); err != nil {
+		return driver.Status{}, err
+	}
+	if op.result <= 0 {
+		return driver.Status{Recheck: time.Duration(-op.result) * time.Millisecond}, nil
+	}
+	c.held = true
+	c.stopListening()
+	return driver.Status{Held: true, Sequence: op.result, Expires: op.sent.Add(s.config.TTL)}, nil
+}
+
+// accountFor records how a try ended.
+func (c *claim) accountFor(err error) {
+	if !inDoubt(err) {
+		c.unanswered.Add(-1)
+		if err != nil && !isReply(err) {
+			c.sent.Add(-1)
+		}
+	}
+}
+
+func (c *claim) stopListening() {
+	if c.listening {
+		c.listening = false
+		c.store.wakeups.remove(c.id)
+	}
+}
+
+func (c *claim) Release(ctx context.Context) error {
+	c.stopListening()
+	if c.sent.Load() == 0 {
+		return nil
+	}
+	op := &operation{claim: c, script: releaseScript}
+	err := c.store.run(ctx, op)
+	switch {
+	case err != nil && !c.held && time.Since(c.lastTry) > c.store.lateness():
+		return nil // whatever it made has expired, and claims must not pile up in a long outage
+	case err == nil && c.held && op.result == 0:
+		return driver.ErrLost
+	}
+	return err
+}
+
+// lateness is how long a withdrawal bars a request that is still on its way.
+// One that comes even later leaves a hold or a place that expires after one TTL.
+func (s *store) lateness() time.Duration { return max(2*s.config.TTL, 2*time.Minute) }
+
+// arguments returns the keys and arguments of op's script.
+func (op *operation) arguments(verb, script string) []any {
+	c, s := op.claim, op.claim.store
+	// Rounding up keeps the server's TTL no shorter than ours.
+	ttl := (s.config.TTL + time.Millisecond - 1).Milliseconds()
+	switch op.script {
+	case tryScript:
+		return []any{verb, script, 5, c.hold, c.queue, c.waiters, c.withdrawn, c.counter, c.value, s.layout.channels(), ttl, op.wait}
+	case releaseScript:
+		var tombstone int64
+		if c.unanswered.Load() > 0 {
+			tombstone = s.lateness().Milliseconds()
+		}
+		return []any{verb, script, 4, c.hold, c.queue, c.waiters, c.withdrawn, c.value, s.layout.channels(), tombstone}
+	}
+	return []any{verb, script, 1, c.hold, c.value, ttl}
+}

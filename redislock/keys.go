@@ -1,0 +1,89 @@
+package redislock
+
+import (
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/distlock/distlock/driver"
+)
+
+const slots = 16384
+
+// A layout names the keys. It is a stored format.
+//
+// A hold is at "prefix:name". Everything else starts with "prefix:%{", which no
+// hold does, since a name's leading % is doubled.
+type layout struct {
+	holds     string // empty if names go in as they are
+	sides     string
+	clustered bool
+}
+
+func newLayout(prefix string, clustered bool) (layout, error) {
+	if strings.ContainsAny(prefix, "{}") {
+		return layout{}, errors.New("a brace in the prefix would put every lock in one Cluster slot: leave braces out")
+	}
+	if prefix == "" {
+		return layout{sides: "distlock:%{", clustered: clustered}, nil
+	}
+	holds := strings.TrimSuffix(prefix, ":") + ":"
+	return layout{holds: holds, sides: holds + "%{", clustered: clustered}, nil
+}
+
+// channels starts the name of each Locker's channel.
+func (l layout) channels() string { return l.sides + "}:wake:" }
+
+// The keys of one claim, all in one slot.
+type keys struct{ hold, queue, waiters, withdrawn, counter string }
+
+func (l layout) keys(name, id string) (keys, error) {
+	hold := l.holds + name
+	if l.holds != "" && name[0] == '%' {
+		hold = l.holds + "%" + name
+	} else if strings.HasPrefix(hold, l.sides) {
+		return keys{}, fmt.Errorf("%w: keys that start with %q are taken by the queues", driver.ErrInvalidName, l.sides)
+	}
+	// One server needs no slots, and so has one counter.
+	side := l.sides + "0}:"
+	if l.clustered {
+		side = l.sides + strconv.Itoa(int(slotTags()[slot(hold)])) + "}:"
+	}
+	return keys{
+		hold: hold, queue: side + "queue:" + hold, waiters: side + "waiters:" + hold,
+		withdrawn: side + "withdrawn:" + id, counter: side + "sequence",
+	}, nil
+}
+
+// slotTags has, for each slot, the least number that hashes to it. A name may
+// have braces anywhere, so it cannot serve as a tag itself.
+var slotTags = sync.OnceValue(func() *[slots]int32 {
+	var tags [slots]int32
+	seen := make([]bool, slots)
+	for number, found := int32(0), 0; found < slots; number++ {
+		if s := slot(strconv.Itoa(int(number))); !seen[s] {
+			tags[s], seen[s] = number, true
+			found++
+		}
+	}
+	return &tags
+})
+
+// slot is Redis Cluster's hash: the CRC-16/XMODEM of a key's tag, or of the whole key.
+func slot(key string) uint16 {
+	if _, rest, opened := strings.Cut(key, "{"); opened {
+		if tag, _, closed := strings.Cut(rest, "}"); closed && tag != "" {
+			key = tag
+		}
+	}
+	var crc uint16
+	for i := range len(key) {
+		crc ^= uint16(key[i]) << 8
+		for range 8 {
+			crc = crc<<1 ^ 0x1021*(crc>>15)
+		}
+	}
+	return crc % slots
+}

@@ -1,0 +1,165 @@
+// Package redislock keeps locks in Redis or Valkey: one node, Sentinel or Cluster.
+//
+// Importing it registers the schemes redis, redis+sentinel and redis+cluster,
+// and their TLS forms, which start with rediss. See docs/redis.md.
+package redislock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"sync"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/record"
+	"github.com/distlock/distlock/internal/tasks"
+)
+
+// New returns a Locker on client, which it never closes or reconfigures. It
+// keeps one connection subscribed. A [redis.Ring] is refused, since it moves
+// keys between servers without moving their values.
+func New(ctx context.Context, client redis.UniversalClient, options ...distlock.Option) (*distlock.Locker, error) {
+	return distlock.New(ctx, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+		switch client.(type) {
+		case nil:
+			return nil, errors.New("the Redis client is nil")
+		case *redis.Ring:
+			return nil, errors.New("a redis.Ring can give one lock to two holders when a shard fails: use one server, Sentinel or Cluster")
+		}
+		s := &store{config: config, client: client}
+		return s, s.connect(ctx)
+	}, options...)
+}
+
+// WithReplicas makes an acquisition or renewal count only once that many
+// replicas have it, like the URL's replicas parameter.
+func WithReplicas(count int) distlock.Option {
+	return func(config *driver.Config) { config.Settings = append(config.Settings, replicas(count)) }
+}
+
+type replicas int
+
+func (replicas) Backend() string { return "redislock" }
+
+type store struct {
+	config   driver.Config
+	client   redis.UniversalClient
+	replicas int
+
+	// For a client made from a URL only.
+	closers   []func() error
+	conns     *dialer.Set
+	lone      *redis.Client // serves lone requests, which are interrupted by dropping loneConns
+	loneConns *dialer.Set
+
+	cluster clusterClient // nil unless it is one
+	layout  layout
+	records record.Writer
+	wakeups wakeups
+	tasks   tasks.Group
+	nodes   sync.Map // address to *batch.Batcher[*operation]
+}
+
+type clusterClient interface {
+	MasterForKey(ctx context.Context, key string) (*redis.Client, error)
+	ForEachMaster(ctx context.Context, fn func(context.Context, *redis.Client) error) error
+	ReloadState(ctx context.Context)
+}
+
+// connect completes the store, and closes it if that fails.
+func (s *store) connect(ctx context.Context) (err error) {
+	s.cluster, _ = s.client.(clusterClient)
+	s.records = record.NewWriter(s.config.Owner)
+	s.wakeups.subscription = s.client.Subscribe(context.Background())
+	defer func() {
+		if err != nil {
+			_ = s.Close(ctx)
+		}
+	}()
+	for _, setting := range s.config.Settings {
+		if count, ours := setting.(replicas); ours {
+			s.replicas = int(count)
+		}
+	}
+	if s.replicas < 0 {
+		return fmt.Errorf("WithReplicas(%d): give 0 or more", s.replicas)
+	}
+	if s.layout, err = newLayout(s.config.Prefix, s.cluster != nil); err != nil {
+		return err
+	}
+	_, err = tasks.Await(ctx, &s.tasks, func() (struct{}, error) {
+		if err := s.inspect(ctx); err != nil {
+			return struct{}{}, err
+		}
+		return struct{}{}, s.listen(ctx)
+	})
+	return err
+}
+
+// inspect proves that the store answers, and looks for what would weaken a lock there.
+func (s *store) inspect(ctx context.Context) error {
+	if _, err := renewScript.Eval(ctx, s.client, []string{s.layout.sides + "probe"}, "", 0).Result(); err != nil {
+		return explain(err)
+	}
+	if s.cluster == nil {
+		return s.inspectNode(ctx, s.client)
+	}
+	// One shard that hangs must not keep the Locker from the others.
+	ctx, cancel := context.WithTimeout(ctx, s.config.Timeout)
+	defer cancel()
+	_, _ = tasks.Await(ctx, &s.tasks, func() (struct{}, error) {
+		return struct{}{}, s.cluster.ForEachMaster(ctx, func(ctx context.Context, node *redis.Client) error {
+			return s.inspectNode(ctx, node)
+		})
+	})
+	return nil
+}
+
+func (s *store) inspectNode(ctx context.Context, node redis.Cmdable) error {
+	info, err := node.Info(ctx).Result()
+	if err != nil {
+		s.config.Logger.Warn("distlock: cannot read INFO, so it is not known whether Redis may evict locks", "error", err)
+		return nil
+	}
+	field := func(name string) string {
+		_, rest, _ := strings.Cut(info, "\n"+name+":")
+		value, _, _ := strings.Cut(rest, "\r")
+		return value
+	}
+	if policy := field("maxmemory_policy"); policy != "" && policy != "noeviction" {
+		s.config.Logger.Warn("distlock: Redis may evict a lock that is held; set maxmemory-policy to noeviction", "policy", policy)
+	}
+	switch {
+	case s.cluster != nil:
+	case field("cluster_enabled") == "1":
+		return errIsCluster
+	case field("role") == "slave":
+		return errors.New("this Redis is a replica: give the primary's address, or use redis+sentinel://")
+	}
+	return nil
+}
+
+func (s *store) Info() driver.Info {
+	return driver.Info{TTL: s.config.TTL, Guarantees: driver.Guarantees{
+		AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true,
+		Quiet: s.wakeups.listener != noListener, SurvivesReconnect: true,
+	}}
+}
+
+func (s *store) Close(ctx context.Context) error {
+	if s.conns != nil {
+		s.conns.Close()
+	}
+	// This waits for a reconnection, which only a connection of our own can be torn from.
+	s.tasks.Go(func() { _ = s.wakeups.subscription.Close() })
+	for _, closeClient := range s.closers {
+		_ = closeClient() // its connections are closed already
+	}
+	s.tasks.Close(ctx)
+	return nil
+}

@@ -1,0 +1,157 @@
+package redislock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/distlock/distlock/internal/batch"
+)
+
+const batchLimit = 512
+
+// An operation is one run of a script for one claim.
+type operation struct {
+	claim  *claim
+	script *script
+	wait   bool
+	node   node
+
+	sent   time.Time
+	result int64
+	err    error
+}
+
+// A node is one server. Each has its own batches, so one that hangs delays no other's locks.
+type node interface {
+	Process(ctx context.Context, command redis.Cmder) error
+	Pipeline() redis.Pipeliner
+}
+
+// onlyOnce stops go-redis from repeating a command whose reply was lost, which
+// would hide that the first may still be on its way.
+type onlyOnce struct{ *redis.IntCmd }
+
+func (onlyOnce) NoRetry() bool { return true }
+
+func (s *store) route(ctx context.Context, op *operation) (address string, err error) {
+	if s.cluster == nil {
+		op.node = s.client
+		return "", nil
+	}
+	master, err := s.cluster.MasterForKey(ctx, op.claim.hold)
+	if err != nil {
+		s.cluster.ReloadState(ctx)
+		return "", classify(err)
+	}
+	op.node = master
+	return master.Options().Addr, nil
+}
+
+// run sends op, together with others that are due at the same node.
+func (s *store) run(ctx context.Context, op *operation) error {
+	address, err := s.route(ctx, op)
+	if err != nil {
+		return err
+	}
+	batcher, known := s.nodes.Load(address)
+	if !known {
+		batcher, _ = s.nodes.LoadOrStore(address, &batch.Batcher[*operation]{
+			Send: s.sendBatch, Inline: s.lone != nil, Limit: batchLimit, Patience: s.config.Timeout / 4, Tasks: &s.tasks,
+		})
+	}
+	if err := batcher.(*batch.Batcher[*operation]).Do(ctx, op); err != nil {
+		s.suspectTopology(ctx, err)
+		return classify(err)
+	}
+	return classify(op.err)
+}
+
+func (s *store) sendBatch(ctx context.Context, ops []*operation) {
+	if ctx.Done() != nil {
+		// go-redis does not notice a cancellation while it waits for a reply.
+		defer context.AfterFunc(ctx, s.loneConns.Drop)()
+		s.send(ctx, s.lone, ops)
+	} else {
+		ctx, cancel := context.WithTimeout(ctx, s.config.Timeout)
+		defer cancel()
+		s.send(ctx, ops[0].node, ops)
+	}
+	for _, op := range ops {
+		if op.script == tryScript {
+			op.claim.accountFor(op.err)
+		}
+	}
+}
+
+// send carries out ops, and again those that the server turned away unexecuted.
+func (s *store) send(ctx context.Context, to node, ops []*operation) {
+	s.exchange(ctx, to, ops, false)
+	var unknown []*operation
+	for _, op := range ops {
+		if hasPrefix(op.err, "NOSCRIPT") {
+			unknown = append(unknown, op)
+		}
+	}
+	if len(unknown) > 0 {
+		s.exchange(ctx, to, unknown, true)
+	}
+	for _, op := range ops {
+		s.suspectTopology(ctx, op.err)
+		// The cluster client follows a redirection, but cannot send WAIT after it.
+		if s.cluster != nil && hasPrefix(op.err, "MOVED", "ASK") && !s.needsReplicas(op) {
+			s.exchange(ctx, s.client, []*operation{op}, true)
+		}
+	}
+}
+
+func (s *store) suspectTopology(ctx context.Context, err error) {
+	if s.cluster != nil && err != nil && !errors.Is(ctx.Err(), context.Canceled) {
+		s.cluster.ReloadState(ctx)
+	}
+}
+
+func (s *store) needsReplicas(op *operation) bool {
+	return s.replicas > 0 && op.script != releaseScript
+}
+
+// exchange is one round trip.
+func (s *store) exchange(ctx context.Context, to node, ops []*operation, withSource bool) {
+	commands := make([]redis.Cmder, len(ops), len(ops)+1)
+	for i, op := range ops {
+		verb, script := "evalsha", op.script.Hash()
+		if withSource {
+			verb, script = "eval", op.script.source
+		}
+		commands[i] = onlyOnce{redis.NewIntCmd(ctx, op.arguments(verb, script)...)}
+	}
+	var acknowledged *redis.IntCmd
+	if slices.ContainsFunc(ops, s.needsReplicas) {
+		// WAIT counts only the writes of its own connection, so it shares their pipeline.
+		acknowledged = redis.NewIntCmd(ctx, "wait", s.replicas, min(s.config.TTL/4, 2*time.Second).Milliseconds())
+		commands = append(commands, acknowledged)
+	}
+
+	sent := time.Now()
+	if len(commands) == 1 {
+		_ = to.Process(ctx, commands[0]) // each command keeps its own error
+	} else {
+		pipeline := to.Pipeline()
+		_ = pipeline.BatchProcess(ctx, commands...)
+		_, _ = pipeline.Exec(ctx)
+	}
+	for i, op := range ops {
+		op.sent = sent
+		op.result, op.err = commands[i].(onlyOnce).Result()
+		if op.err == nil && op.result > 0 && s.needsReplicas(op) {
+			var count int64
+			if count, op.err = acknowledged.Result(); op.err == nil && count < int64(s.replicas) {
+				op.err = fmt.Errorf("%d of the %d replicas that were asked for have the lock", count, s.replicas)
+			}
+		}
+	}
+}

@@ -1,0 +1,158 @@
+package redislock
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"net"
+	"net/url"
+	"strings"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+	"github.com/redis/go-redis/v9/maintnotifications"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/lockurl"
+)
+
+func init() {
+	for _, scheme := range []string{"redis", "rediss"} {
+		distlock.Register(scheme, opener((*address).single))
+		distlock.Register(scheme+"+cluster", opener((*address).cluster))
+		distlock.Register(scheme+"+sentinel", opener((*address).sentinel))
+	}
+}
+
+// An address is a URL, less the parts that every kind of deployment reads alike.
+type address struct {
+	driver.URL
+	username, password string
+	tls                *tls.Config
+}
+
+func opener(attach func(*address, *store) error) driver.Opener {
+	return func(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
+		s := &store{config: config, conns: dialer.New(config.Dial)}
+		a := &address{URL: target}
+		if err := a.takeCommon(s); err != nil {
+			return nil, err
+		}
+		if err := attach(a, s); err != nil {
+			return nil, err
+		}
+		return s, s.connect(ctx)
+	}
+}
+
+func (a *address) takeCommon(s *store) (err error) {
+	a.username, a.password = lockurl.TakeCredentials(a.URL)
+	if a.password == "" && a.username != "" {
+		return errors.New("the URL has a user and no password: write USER:PASSWORD@, or :PASSWORD@ for the default user")
+	}
+	a.Hosts = append(a.Hosts, a.Params["addr"]...)
+	a.Params.Del("addr")
+	if a.tls, err = lockurl.TakeTLS(a.Params, strings.HasPrefix(a.Scheme, "rediss"), "rediss"); err != nil {
+		return err
+	}
+	if a.tls != nil {
+		skip, err := lockurl.TakeChoice(a.Params, "skip_verify", "false", "true")
+		if err != nil {
+			return err
+		}
+		a.tls.InsecureSkipVerify = skip == "true"
+	}
+	return lockurl.TakeCount(a.Params, "replicas", 0, &s.replicas)
+}
+
+// clientURL gives go-redis the parameters that are its own, and no credentials to quote.
+func (a *address) clientURL(path string) string {
+	return (&url.URL{Scheme: "redis", Host: "localhost", Path: strings.TrimSuffix(path, "/"), RawQuery: a.Params.Encode()}).String()
+}
+
+func parameterError(err error) error {
+	return fmt.Errorf("%w; the URL takes a database number, ttl, prefix, replicas, %s and go-redis's own parameters",
+		err, strings.Join(lockurl.TLSParams, ", "))
+}
+
+func (a *address) single(s *store) error {
+	if len(a.Hosts) > 1 {
+		return errors.New("redis:// takes one host: for several, use redis+cluster:// or redis+sentinel://")
+	}
+	return a.attachServer(s, lockurl.Addresses(a.Hosts, "6379")[0], a.Path, func(dial dialer.Func) dialer.Func { return dial })
+}
+
+// attachServer gives s clients of one server, which find chooses for each connection.
+func (a *address) attachServer(s *store, server, database string, find func(dialer.Func) dialer.Func) error {
+	options, err := redis.ParseURL(a.clientURL(database))
+	if err != nil {
+		return parameterError(err)
+	}
+	options.Addr, options.Username, options.Password = server, a.username, a.password
+	s.loneConns = dialer.New(s.conns.Dial)
+	s.lone = s.newClient(*options, find(dialer.WithTLS(s.loneConns.Dial, a.tls)))
+	s.client = s.newClient(*options, find(dialer.WithTLS(s.conns.Dial, a.tls)))
+	return nil
+}
+
+func (s *store) newClient(options redis.Options, dial dialer.Func) *redis.Client {
+	client := redis.NewClient(tune(&options, dial))
+	s.closers = append(s.closers, client.Close)
+	return client
+}
+
+// tune leaves retries and deadlines to the core.
+func tune(options *redis.Options, dial dialer.Func) *redis.Options {
+	options.Dialer, options.MaxRetries, options.ContextTimeoutEnabled = quietly(dial), -1, true
+	options.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
+	return options
+}
+
+func (a *address) cluster(s *store) error {
+	if database := strings.Trim(a.Path, "/"); database != "" && database != "0" {
+		return errors.New("a Redis Cluster has only database 0: leave the path out")
+	}
+	options, err := redis.ParseClusterURL(a.clientURL(""))
+	if err != nil {
+		return parameterError(err)
+	}
+	options.Addrs, options.Username, options.Password = lockurl.Addresses(a.Hosts, "6379"), a.username, a.password
+	// A node that hangs must not hold up the search for its successor.
+	options.ReadTimeout = cmp.Or(options.ReadTimeout, s.config.Timeout)
+	options.ContextTimeoutEnabled = true
+	options.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
+	options.Dialer = quietly(dialer.WithTLS(s.conns.Dial, a.tls))
+	client := redis.NewClusterClient(options)
+	s.client, s.closers = client, append(s.closers, client.Close)
+	return nil
+}
+
+// quietly reports a failure to dial at the connection's first use instead,
+// because go-redis prints failed dials through a logger that the whole process shares.
+func quietly(dial dialer.Func) dialer.Func {
+	return func(ctx context.Context, network, address string) (net.Conn, error) {
+		conn, err := dial(ctx, network, address)
+		if err == nil {
+			return conn, nil
+		}
+		if failure, ok := errors.AsType[*net.OpError](err); !ok || failure.Op != "dial" {
+			err = &net.OpError{Op: "dial", Net: network, Err: err}
+		}
+		return undialled{err}, nil
+	}
+}
+
+type undialled struct{ err error }
+
+func (u undialled) Read([]byte) (int, error)       { return 0, u.err }
+func (u undialled) Write([]byte) (int, error)      { return 0, u.err }
+func (undialled) Close() error                     { return nil }
+func (undialled) LocalAddr() net.Addr              { return &net.TCPAddr{} }
+func (undialled) RemoteAddr() net.Addr             { return &net.TCPAddr{} }
+func (undialled) SetDeadline(time.Time) error      { return nil }
+func (undialled) SetReadDeadline(time.Time) error  { return nil }
+func (undialled) SetWriteDeadline(time.Time) error { return nil }

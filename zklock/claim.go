@@ -1,0 +1,276 @@
+package zklock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"path"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/go-zookeeper/zk"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/escape"
+)
+
+// holderWatchDelay spares short holds the cost of watching their own node.
+const holderWatchDelay = 50 * time.Millisecond
+
+// lastNumber is short of 2^31, where ZooKeeper's numbers wrap or stick. Past
+// it nobody joins the line, until the line has drained and its parent is deleted.
+var lastNumber int64 = 1<<31 - 1<<24
+
+var errNumbersUsedUp = errors.New("this name's node numbers are used up, and start again once its line has drained")
+
+// A claim is one ephemeral sequential node. The lowest number under a parent holds the lock.
+type claim struct {
+	store *store
+	// The node is at parent/stem, followed by its number.
+	parent, stem string
+	record       []byte
+	listener     driver.Listener
+	held         bool
+	gone         atomic.Bool // a renewal found no node
+
+	// turn is held by the goroutine that uses the fields below, which may outlive
+	// its call. They no longer change once the claim holds.
+	turn       chan struct{}
+	session    *session
+	node       string // empty if it is not known to exist
+	ahead      string // the node that it watches
+	inDoubt    bool   // a create was never answered
+	bareParent bool   // it made the parent, which is never reaped unless it has had a child
+}
+
+func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
+	if !s.verbatim {
+		return s.newClaim(s.root+"/"+escape.Segment(request.Name), request), nil
+	}
+	if request.Name == "/" || request.Name != path.Join("/", request.Name) {
+		return nil, classify(zk.ErrInvalidPath)
+	}
+	return s.newClaim(s.root+request.Name, request), nil
+}
+
+func (s *store) newClaim(parent string, request driver.Request) *claim {
+	return &claim{
+		store: s, parent: parent, stem: "_c_" + request.ID + "-" + s.marker,
+		record: []byte(s.records.For(request)), listener: request.Listener, turn: make(chan struct{}, 1),
+	}
+}
+
+// inTurn runs steps once those of any abandoned call have ended.
+func (c *claim) inTurn(ctx context.Context, steps func(*session) error) error {
+	select {
+	case c.turn <- struct{}{}:
+		<-c.turn
+	case <-ctx.Done():
+		return classify(ctx.Err())
+	}
+	return c.store.do(ctx, func(current *session) error {
+		c.turn <- struct{}{}
+		defer func() { <-c.turn }()
+		if err := ctx.Err(); err != nil {
+			return err // a later call may have had its turn already
+		}
+		return steps(current)
+	})
+}
+
+func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
+	var status driver.Status
+	err := c.inTurn(ctx, func(current *session) (err error) {
+		for again := true; again; {
+			if err = ctx.Err(); err == nil {
+				status, err = c.advance(current, wait)
+			}
+			// The parent was reaped, our node was deleted, or the one ahead has gone.
+			again = errors.Is(err, zk.ErrNoNode)
+		}
+		return err
+	})
+	if err != nil {
+		return driver.Status{}, err
+	}
+	c.held = status.Held
+	return status, nil
+}
+
+func (c *claim) advance(current *session, wait bool) (driver.Status, error) {
+	s := c.store
+	if err := c.enqueue(current); err != nil {
+		return driver.Status{}, err
+	}
+	if time.Until(s.expires(current)) < s.ttl*5/6 {
+		if err := s.barrier(current); err != nil {
+			return driver.Status{}, err
+		}
+	}
+	siblings, parent, err := s.client.Children(c.parent)
+	if err != nil && !errors.Is(err, zk.ErrNoNode) {
+		return driver.Status{}, err
+	}
+	present, ahead := position(siblings, path.Base(c.node))
+	if !present {
+		c.node = ""
+		return driver.Status{}, zk.ErrNoNode
+	}
+	if ahead != "" {
+		ahead = c.parent + "/" + ahead
+	}
+	if c.ahead != ahead {
+		s.watches.leave(c.ahead, c.listener)
+		c.ahead = ahead
+	}
+	switch {
+	case ahead == "":
+		// Between two holders a child is deleted, which raises the parent's Pzxid.
+		return driver.Status{Held: true, Sequence: parent.Pzxid, Expires: s.expires(current), Recheck: holderWatchDelay}, nil
+	case wait:
+		return driver.Status{}, s.watch(ahead, c.listener)
+	}
+	return driver.Status{}, nil
+}
+
+// enqueue sees to it that the claim has one node, in this session.
+func (c *claim) enqueue(current *session) error {
+	s := c.store
+	if c.session != current {
+		c.session, c.node = current, ""
+	}
+	if err := c.settleDoubt(current); err != nil {
+		return err
+	}
+	if c.node == "" {
+		var node string
+		err := s.write(current, func() (err error) {
+			node, err = s.client.Create(c.parent+"/"+c.stem, c.record, zk.FlagEphemeralSequential, s.acl)
+			return err
+		})
+		if errors.Is(err, zk.ErrNoNode) {
+			c.bareParent = true
+			if err := s.makeContainer(c.parent); err != nil {
+				return err
+			}
+		}
+		if err != nil {
+			c.inDoubt = !wasRefused(err)
+			return err
+		}
+		c.node, c.bareParent = node, false
+	}
+	if number, err := strconv.ParseInt(strings.TrimPrefix(path.Base(c.node), c.stem), 10, 64); err != nil || number < 0 || number > lastNumber {
+		c.bareParent = true
+		if err := c.remove(current); err != nil {
+			return err
+		}
+		return errNumbersUsedUp
+	}
+	return nil
+}
+
+func (s *store) makeContainer(node string) error {
+	_, err := s.client.CreateContainer(node, nil, zk.FlagContainer, s.acl)
+	if errors.Is(err, zk.ErrNoNode) {
+		if err = s.makeContainer(path.Dir(node)); err == nil {
+			_, err = s.client.CreateContainer(node, nil, zk.FlagContainer, s.acl)
+		}
+	}
+	if errors.Is(err, zk.ErrNodeExists) {
+		return nil
+	} else if err != nil {
+		return fmt.Errorf("create %q: %w", node, err)
+	}
+	return nil
+}
+
+// settleDoubt finds out whether a create that was never answered made a node.
+func (c *claim) settleDoubt(current *session) error {
+	if !c.inDoubt {
+		return nil
+	}
+	s := c.store
+	if err := s.barrier(current); err != nil {
+		return err
+	}
+	siblings, _, err := s.client.Children(c.parent)
+	if err != nil && !errors.Is(err, zk.ErrNoNode) {
+		return err
+	}
+	for _, sibling := range siblings {
+		if !strings.HasPrefix(sibling, c.stem) {
+			continue
+		}
+		exists, stat, err := s.client.Exists(c.parent + "/" + sibling)
+		if err != nil {
+			return err
+		}
+		// One of an expired session is about to go.
+		if exists && stat.EphemeralOwner == s.client.SessionID() {
+			c.node = c.parent + "/" + sibling
+		}
+	}
+	if s.expires(current).IsZero() {
+		return zk.ErrSessionExpired
+	}
+	c.inDoubt = false
+	return nil
+}
+
+// position reports whether own is among siblings, and which of them stands just
+// before it. Whatever ends in ten digits counts, so other libraries' nodes do.
+func position(siblings []string, own string) (present bool, ahead string) {
+	const digits = 10
+	number := func(name string) string { return name[max(len(name)-digits, 0):] }
+	for _, sibling := range siblings {
+		switch n := number(sibling); {
+		case sibling == own:
+			present = true
+		case len(n) == digits && strings.Trim(n, "0123456789") == "" && n <= number(own) && n > number(ahead):
+			ahead = sibling
+		}
+	}
+	return present, ahead
+}
+
+func (c *claim) Release(ctx context.Context) error {
+	select {
+	case c.turn <- struct{}{}:
+		untouched := c.node == "" && !c.inDoubt && !c.bareParent && c.ahead == ""
+		if <-c.turn; untouched {
+			return nil // also while there is no connection
+		}
+	default:
+	}
+	return c.inTurn(ctx, c.remove)
+}
+
+// remove leaves nothing of the claim in the store.
+func (c *claim) remove(current *session) error {
+	s := c.store
+	s.watches.leave(c.ahead, c.listener)
+	if err := c.settleDoubt(current); err != nil {
+		return err
+	}
+	if c.node != "" {
+		err := s.write(current, func() error { return s.client.Delete(c.node, -1) })
+		if err != nil && !errors.Is(err, zk.ErrNoNode) {
+			return err
+		}
+		s.watches.leave(c.node, c.listener)
+		if c.held && err != nil {
+			return driver.ErrLost
+		} else if !c.held {
+			c.node = ""
+		}
+	}
+	if c.bareParent {
+		if err := s.client.Delete(c.parent, -1); err != nil && !wasRefused(err) {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,79 @@
+package zklock
+
+import (
+	"slices"
+	"sync"
+
+	"github.com/distlock/distlock/driver"
+)
+
+// watches keeps one watch on each node. The client cannot remove a watch, so
+// one for each attempt would pile up while a lock stays held.
+type watches struct {
+	mu    sync.Mutex
+	nodes map[string]*watch
+}
+
+type watch struct {
+	armed     bool
+	listeners []driver.Listener
+}
+
+// watch wakes listener when node changes or goes, or the session ends. It
+// returns ErrNoNode if the node is gone already.
+func (c *connection) watch(node string, listener driver.Listener) error {
+	ws := &c.watches
+	ws.mu.Lock()
+	w := ws.nodes[node]
+	if w == nil {
+		if ws.nodes == nil {
+			ws.nodes = map[string]*watch{}
+		}
+		w = &watch{}
+		ws.nodes[node] = w
+	}
+	if !slices.Contains(w.listeners, listener) {
+		w.listeners = append(w.listeners, listener)
+	}
+	armed := w.armed
+	ws.mu.Unlock()
+	if armed {
+		return nil
+	}
+
+	_, _, _, err := c.client.GetW(node) // unlike ExistsW, it leaves no watch on a missing node
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	w.armed = w.armed || err == nil
+	return err
+}
+
+// leave follows every watch, whether that failed or not.
+func (ws *watches) leave(node string, listener driver.Listener) {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	if w := ws.nodes[node]; w != nil {
+		w.listeners = slices.DeleteFunc(w.listeners, func(other driver.Listener) bool { return other == listener })
+		if !w.armed && len(w.listeners) == 0 {
+			delete(ws.nodes, node)
+		}
+	}
+}
+
+// standing reports whether node was there, as far as the latest reply.
+func (ws *watches) standing(node string) bool {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	return ws.nodes[node] != nil && ws.nodes[node].armed
+}
+
+func (ws *watches) fire(node string) {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	if w := ws.nodes[node]; w != nil {
+		delete(ws.nodes, node)
+		for _, listener := range w.listeners {
+			listener.Wake()
+		}
+	}
+}
