@@ -1,0 +1,135 @@
+package pglock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/distlock/distlock/driver"
+)
+
+// pollWithoutConnection is how often a waiter that is past the cap on
+// connections looks whether its advisory lock is free.
+const pollWithoutConnection = 200 * time.Millisecond
+
+// A claim first tries the shared session. It takes one of its own to wait in
+// the server's queue, and in row mode from the start.
+type claim struct {
+	store    *store
+	name     string
+	key      int64
+	listener driver.Listener
+
+	lockTicket, connectionTicket ticket
+	seat                         *seat // on the shared session
+	own                          ownSession
+
+	holdsOn  atomic.Pointer[session]
+	granted  time.Time // zero unless Try reported a hold
+	longHold atomic.Bool
+}
+
+func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
+	s := c.store
+	if !s.rowLocks && c.own.session == nil {
+		if !s.locks.enter(&c.lockTicket, wait, c.listener) {
+			return driver.Status{}, fmt.Errorf("%w: %d advisory locks are held or awaited; raise max_locks", driver.ErrCapacity, s.maxLocks)
+		}
+		status, err := c.tryShared(ctx)
+		if status.Held || err != nil || !wait {
+			s.connections.leave(&c.connectionTicket)
+			return status, err
+		}
+	}
+	if !s.connections.enter(&c.connectionTicket, wait, c.listener) {
+		var status driver.Status
+		if !s.rowLocks {
+			status.Recheck = pollWithoutConnection
+		}
+		return status, fmt.Errorf("%w: all %d connections are in use; raise max_conns", driver.ErrCapacity, s.maxConns)
+	}
+	return c.tryOwn(ctx, wait)
+}
+
+// hold reports a lock that on has taken, by a request sent at that time or later.
+func (c *claim) hold(on *session, token int64, sent time.Time) (driver.Status, error) {
+	c.granted = time.Now()
+	if err := on.addHolder(c); err != nil {
+		c.granted = time.Time{}
+		return driver.Status{}, err
+	}
+	c.holdsOn.Store(on)
+	return driver.Status{Held: true, Sequence: token, Expires: sent.Add(c.store.config.TTL)}, nil
+}
+
+func (c *claim) Release(ctx context.Context) error {
+	on := c.holdsOn.Swap(nil)
+	if on != nil {
+		on.removeHolder(c)
+	}
+	release := c.releaseShared
+	if c.own.session != nil {
+		release = c.releaseOwn
+	}
+	err := release(ctx)
+	if err != nil && !errors.Is(err, driver.ErrLost) {
+		return err
+	}
+	c.store.connections.leave(&c.connectionTicket)
+	c.store.locks.leave(&c.lockTicket)
+	if c.granted.IsZero() {
+		return nil
+	}
+	return err
+}
+
+// Renew sends one ping on each session: a lock lasts as long as its session does.
+func (s *store) Renew(ctx context.Context, claims []driver.Claim) []driver.Renewal {
+	sessions := make([]*session, len(claims))
+	pings := map[*session]*exchange{}
+	for i, candidate := range claims {
+		c := candidate.(*claim)
+		on := c.holdsOn.Load()
+		if sessions[i] = on; on == nil || pings[on] != nil {
+			continue
+		}
+		pings[on] = on.ping()
+		if s.rowLocks && time.Since(c.granted) > 10*s.config.TTL && !c.longHold.Swap(true) {
+			s.tasks.Go(func() {
+				s.config.Logger.Warn("distlock: a row lock has been held for ten TTLs, and its transaction stalls vacuum; use advisory mode for long holds", "name", c.name)
+			})
+		}
+	}
+	results := make([]driver.Renewal, len(claims))
+	for i, on := range sessions {
+		answer := pings[on]
+		if answer == nil {
+			results[i].Err = driver.ErrLost
+		} else if results[i].Err = wait(ctx, answer.done); results[i].Err != nil {
+			continue
+		} else if answer.err != nil {
+			on.close(answer.err) // an error has ended its transaction
+			results[i].Err = driver.ErrLost
+		} else {
+			results[i].Expires = answer.sent.Add(s.config.TTL)
+		}
+	}
+	return results
+}
+
+// ping proves that the session, and its transaction if it has one, still stands.
+func (s *session) ping() *exchange {
+	if s.store.rowLocks {
+		return s.send([]statement{ping}, nil)
+	}
+	return s.send(s.guarded(ping), nil)
+}
+
+func (s *session) guarded(statements ...statement) []statement {
+	if s.preamble == nil {
+		return statements
+	}
+	return append(s.preamble[:len(s.preamble):len(s.preamble)], statements...)
+}

@@ -1,0 +1,56 @@
+package pglock_test
+
+import (
+	"testing"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/distlock/distlock/conformance"
+	"github.com/distlock/distlock/internal/harness"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+	_ "github.com/distlock/distlock/pglock"
+)
+
+func inBothModes(t *testing.T, url string, test func(t *testing.T, url string)) {
+	for _, mode := range []string{"advisory", "row"} {
+		t.Run(mode, func(t *testing.T) { test(t, url+"&mode="+mode) })
+	}
+}
+
+func conformsInBothModes(t *testing.T, url string, admin *pgxpool.Pool) {
+	inBothModes(t, url, func(t *testing.T, url string) { conformance.Run(t, harness.Postgres(url, admin)) })
+}
+
+func TestConformance(t *testing.T) {
+	server := testserver.Postgres(t)
+	conformsInBothModes(t, testserver.PostgresURL(server.Address), testserver.PostgresPool(t, server))
+}
+
+func TestTopologySynchronousStandby(t *testing.T) {
+	primary := testserver.LocalPostgres(t)
+	standby := testserver.PostgresStandby(t, primary)
+	conformsInBothModes(t, testserver.PostgresURL(standby.Address+","+primary.Address), testserver.PostgresPool(t, primary))
+}
+
+func TestTopologyRowsThroughATransactionPooler(t *testing.T) {
+	server := testserver.LocalPostgres(t)
+	pooler := testserver.PgBouncer(t, server, "transaction", 200)
+	conformance.Run(t, harness.Postgres(testserver.PostgresURL(pooler.Address)+"&mode=row", testserver.PostgresPool(t, server)))
+}
+
+func TestTopologyAdvisoryThroughASessionPooler(t *testing.T) {
+	server := testserver.LocalPostgres(t)
+	pooler := testserver.PgBouncer(t, server, "session", 200)
+	conformance.Run(t, harness.Postgres(testserver.PostgresURL(pooler.Address)+"&pooler=session", testserver.PostgresPool(t, server)))
+}
+
+func TestTopologyLimitedRoleOverTLS(t *testing.T) {
+	certs := testserver.NewCertificates(t)
+	server := testserver.PostgresTLS(t, certs)
+	admin := testserver.PostgresPool(t, server)
+	url := "postgres://app:" + locktest.Secret + "@" + server.Address + "/postgres?sslmode=verify-full&sslrootcert=" + certs.CA
+	exec(t, admin, "CREATE ROLE app LOGIN PASSWORD '"+locktest.Secret+"'")
+	followAdvice(t, admin, url)
+	conformsInBothModes(t, url, admin)
+}

@@ -1,0 +1,81 @@
+package pglock
+
+import (
+	"crypto/sha256"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"strconv"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
+)
+
+type settings struct {
+	rowLocks      bool
+	sessionPooler bool
+	maxConns      int
+	maxLocks      int
+	keys          func(name string) (int64, error)
+}
+
+// A server with default settings has room for about 12,000 advisory locks, and
+// takes no connections once they are used up.
+var defaults = settings{maxConns: 20, maxLocks: 2048}
+
+type setting func(*settings)
+
+func (setting) Backend() string { return "pglock" }
+
+func option(change setting) distlock.Option {
+	return func(config *driver.Config) { config.Settings = append(config.Settings, change) }
+}
+
+// WithRowLocks holds each lock with SELECT … FOR UPDATE, like the URL's mode=row.
+func WithRowLocks() distlock.Option { return option(func(s *settings) { s.rowLocks = true }) }
+
+// WithSessionPooler allows advisory locks through a pooler that is in session
+// mode, like the URL's pooler=session.
+func WithSessionPooler() distlock.Option { return option(func(s *settings) { s.sessionPooler = true }) }
+
+// WithMaxConns caps the Locker's connections, like the URL's max_conns. The default is 20.
+func WithMaxConns(count int) distlock.Option { return option(func(s *settings) { s.maxConns = count }) }
+
+// WithMaxLocks caps the names that the Locker holds or waits for in advisory
+// mode, like the URL's max_locks. The default is 2,048.
+func WithMaxLocks(count int) distlock.Option { return option(func(s *settings) { s.maxLocks = count }) }
+
+// WithKeys maps names to advisory keys, to share locks with code that calls
+// pg_advisory_lock(bigint). The prefix then plays no part. Names with one key
+// are one lock, and an error from key is reported as [distlock.ErrInvalidName].
+func WithKeys(key func(name string) (int64, error)) distlock.Option {
+	return option(func(s *settings) { s.keys = key })
+}
+
+func (s *settings) apply(given []driver.Setting) error {
+	for _, candidate := range given {
+		if change, ours := candidate.(setting); ours {
+			change(s)
+		}
+	}
+	if s.maxConns < 1 || s.maxLocks < 1 {
+		return fmt.Errorf("WithMaxConns(%d), WithMaxLocks(%d): give 1 or more to each", s.maxConns, s.maxLocks)
+	}
+	return nil
+}
+
+// key is a stored format: docs/formats.md has it in SQL.
+func (s *store) key(name string) (int64, error) {
+	if s.keys != nil {
+		return s.keys(name)
+	}
+	if s.config.Prefix != "" {
+		sum := sha256.Sum256([]byte(s.config.Prefix + ":" + name))
+		return int64(binary.BigEndian.Uint64(sum[:])), nil
+	}
+	key, err := strconv.ParseInt(name, 10, 64)
+	if err != nil || strconv.FormatInt(key, 10) != name {
+		return 0, errors.New("with an empty prefix, a Postgres lock's name is its key: give a plain 64-bit number, or use pglock.WithKeys")
+	}
+	return key, nil
+}

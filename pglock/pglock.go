@@ -1,0 +1,149 @@
+// Package pglock keeps locks in Postgres, as advisory locks or as row locks.
+//
+// Importing it registers the schemes postgres and postgresql. See docs/postgres.md.
+package pglock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/tasks"
+)
+
+// New returns a Locker that makes its own connections from pool's configuration,
+// with its BeforeConnect and AfterConnect. It takes none out of pool, so a
+// holder never starves its own transactions.
+func New(ctx context.Context, pool *pgxpool.Pool, options ...distlock.Option) (*distlock.Locker, error) {
+	return distlock.New(ctx, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+		if pool == nil {
+			return nil, errors.New("the Postgres pool is nil")
+		}
+		return connect(ctx, pool.Config(), defaults, config)
+	}, options...)
+}
+
+type store struct {
+	settings
+	config     driver.Config
+	poolConfig *pgxpool.Config
+
+	life  context.Context
+	end   context.CancelFunc
+	conns *dialer.Set
+	tasks tasks.Group
+
+	locks       quota // advisory locks, held or awaited
+	connections quota // sessions that serve one claim
+	shared      sharing
+
+	warnOfSchemas sync.Once
+
+	mu     sync.Mutex
+	parked []*session
+}
+
+// connect owns poolConfig.
+func connect(ctx context.Context, poolConfig *pgxpool.Config, chosen settings, config driver.Config) (driver.Driver, error) {
+	if err := chosen.apply(config.Settings); err != nil {
+		return nil, err
+	}
+	client := poolConfig.ConnConfig
+	s := &store{settings: chosen, config: config, poolConfig: poolConfig, conns: dialer.New(client.DialFunc)}
+	s.life, s.end = context.WithCancel(context.Background())
+	s.locks.free, s.connections.free = s.maxLocks, s.maxConns
+	client.DialFunc, client.Tracer = s.conns.Dial, nil
+	if client.ConnectTimeout == 0 {
+		client.ConnectTimeout = max(config.Timeout, 3*time.Second) // for each host
+	}
+	if client.ValidateConnect == nil {
+		client.ValidateConnect = refuseStandby
+	}
+	if client.RuntimeParams["application_name"] == "" {
+		client.RuntimeParams["application_name"] = "distlock:" + config.Prefix
+	}
+	if err := s.start(ctx); err != nil {
+		_ = s.Close(ctx)
+		return nil, err
+	}
+	return s, nil
+}
+
+// start proves that the server can keep locks, and keeps the connection for the first one.
+func (s *store) start(ctx context.Context) error {
+	first := s.newSession()
+	if err := first.await(ctx); err != nil {
+		return err
+	}
+	if s.rowLocks {
+		s.park(first)
+		return nil
+	}
+	s.connections.free--
+	s.shared.start(s, first)
+	if !first.pooled {
+		return nil
+	}
+	// A transaction pooler gives this one the first one's backend, which it refuses.
+	second := s.newSession()
+	defer s.park(second)
+	return second.await(ctx)
+}
+
+func (s *store) Info() driver.Info {
+	return driver.Info{TTL: s.config.TTL, Guarantees: driver.Guarantees{
+		AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true, Quiet: true,
+	}}
+}
+
+func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
+	key, err := s.key(request.Name)
+	if err != nil {
+		return nil, fmt.Errorf("%w: %w", driver.ErrInvalidName, err)
+	}
+	return &claim{store: s, name: request.Name, key: key, listener: request.Listener}, nil
+}
+
+// borrow returns a session that has no locks. It may still be connecting.
+func (s *store) borrow() *session {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for len(s.parked) > 0 {
+		last := s.parked[len(s.parked)-1]
+		s.parked = s.parked[:len(s.parked)-1]
+		if last.failure() == nil {
+			return last
+		}
+	}
+	return s.newSession()
+}
+
+// park keeps a session that has no locks, until it is borrowed or closes itself.
+func (s *store) park(idle *session) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.parked = append(s.parked, idle)
+}
+
+func (s *store) discardParked() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, idle := range s.parked {
+		idle.close(errClosed)
+	}
+	s.parked = nil
+}
+
+func (s *store) Close(ctx context.Context) error {
+	s.end()
+	s.conns.Close()
+	s.tasks.Close(ctx)
+	return nil
+}

@@ -1,0 +1,186 @@
+package pglock
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/batch"
+)
+
+// sharing puts all uncontended advisory locks on one session.
+type sharing struct {
+	mu      sync.Mutex
+	current *sharedSession
+}
+
+// A sharedSession never blocks. Advisory locks are re-entrant, so it must
+// itself keep two claims from one key.
+type sharedSession struct {
+	*session
+	batcher batch.Batcher[*step]
+	last    chan struct{} // closed once the latest batch has been applied
+
+	mu      sync.Mutex // also guards the seats
+	seats   map[int64]*seat
+	retired bool // it takes no new claims, and closes when it is idle
+}
+
+// A seat is what a shared session may have for one claim. The session has the
+// key's lock at most once, and only while the seat is in its map.
+type seat struct {
+	on    *sharedSession
+	key   int64
+	taken bool  // for certain
+	err   error // of its latest step
+	token int64
+	sent  time.Time
+}
+
+// A step takes or releases a seat's lock. Its outcome is in the seat once applied is closed.
+type step struct {
+	seat    *seat
+	take    bool
+	applied chan struct{}
+	lost    bool
+}
+
+func (h *sharing) start(s *store, first *session) {
+	h.current = &sharedSession{session: first, seats: map[int64]*seat{}, last: first.ready}
+	h.current.batcher = batch.Batcher[*step]{Send: h.current.sendSteps, Inline: true, Limit: 256, Tasks: &s.tasks}
+}
+
+func (h *sharing) session(s *store) *sharedSession {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.current.mu.Lock()
+	retired := h.current.retired
+	h.current.mu.Unlock()
+	if retired || h.current.failure() != nil || h.current.stalled() {
+		h.start(s, s.newSession())
+	}
+	return h.current
+}
+
+func (c *claim) tryShared(ctx context.Context) (driver.Status, error) {
+	// What an earlier attempt took is given back: its token may not count.
+	if err := c.releaseShared(ctx); err != nil && !errors.Is(err, driver.ErrLost) {
+		return driver.Status{}, err
+	}
+	on := c.store.shared.session(c.store)
+	if err := on.await(ctx); err != nil {
+		return driver.Status{}, err
+	}
+	mine := &seat{on: on, key: c.key}
+	c.seat = mine
+	if _, err := on.do(ctx, mine, true); err != nil {
+		return driver.Status{}, err
+	}
+	switch {
+	case mine.err != nil:
+		return driver.Status{Recheck: pollWithoutConnection}, mine.err
+	case !mine.taken:
+		c.seat = nil
+		return driver.Status{}, nil
+	}
+	return c.hold(on.session, mine.token, mine.sent)
+}
+
+func (c *claim) releaseShared(ctx context.Context) error {
+	mine := c.seat
+	if mine == nil {
+		return nil
+	}
+	on := mine.on
+	on.stalled()
+	lost, err := on.do(ctx, mine, false)
+	switch {
+	case err == nil && mine.err == nil && !lost:
+		c.seat = nil
+		return nil
+	case lost || on.failure() != nil:
+		c.seat = nil
+		return driver.ErrLost
+	case err == nil:
+		return mine.err
+	}
+	return err
+}
+
+// do returns nil once the step has been applied to its seat.
+func (h *sharedSession) do(ctx context.Context, mine *seat, take bool) (lost bool, err error) {
+	next := &step{seat: mine, take: take}
+	if err := h.batcher.Do(ctx, next); err != nil {
+		return false, err
+	}
+	if next.applied == nil || !isClosed(next.applied) {
+		return false, ctx.Err()
+	}
+	return next.lost, nil
+}
+
+// sendSteps waits for the batch before, whose caller may have left, so that it knows what the session has.
+func (h *sharedSession) sendSteps(ctx context.Context, steps []*step) {
+	if wait(ctx, h.last) != nil {
+		return
+	}
+	applied := make(chan struct{})
+	h.last = applied
+	keys, takes := []byte{'{'}, []byte{'{'}
+	sent := make([]*step, 0, len(steps))
+	h.mu.Lock()
+	for _, next := range steps {
+		next.applied = applied
+		mine := next.seat
+		mine.err = nil
+		if occupant := h.seats[mine.key]; next.take && occupant != nil || !next.take && occupant != mine {
+			continue
+		}
+		h.seats[mine.key] = mine
+		if sent = append(sent, next); len(sent) > 1 {
+			keys, takes = append(keys, ','), append(takes, ',')
+		}
+		keys, takes = strconv.AppendInt(keys, mine.key, 10), strconv.AppendBool(takes, next.take)
+	}
+	h.mu.Unlock()
+	// Even an empty batch goes out: only a server that answers may say "locked".
+	request, arguments := releaseKeys, [][]byte{append(keys, '}')}
+	if slices.ContainsFunc(sent, func(next *step) bool { return next.take }) {
+		request, arguments = takeAndRelease, append(arguments, append(takes, '}'))
+	}
+	h.send(h.guarded(request), func(answer *exchange) {
+		h.apply(answer, steps, sent)
+		close(applied)
+	}, arguments...)
+	_ = wait(ctx, applied)
+}
+
+func (h *sharedSession) apply(answer *exchange, steps, sent []*step) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if answer.err != nil {
+		// The statement stopped part of the way, so any of its locks may be held.
+		for _, failed := range steps {
+			failed.seat.taken, failed.seat.err = false, answer.err
+		}
+		if errors.Is(answer.err, errTransactionPooler) {
+			h.close(answer.err)
+		}
+		h.retired = h.retired || !errors.Is(answer.err, driver.ErrCapacity)
+		return
+	}
+	for i, done := range sent {
+		mine, number := done.seat, answer.numbers[i]
+		done.lost = !done.take && mine.taken && number == 0
+		mine.taken, mine.token, mine.sent = done.take && number != 0, number, answer.sent
+		if !mine.taken {
+			delete(h.seats, mine.key)
+		} else if number > h.ceiling {
+			mine.err, h.retired = errRangeUsedUp, true
+		}
+	}
+}

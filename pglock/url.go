@@ -1,0 +1,100 @@
+package pglock
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/url"
+	"regexp"
+	"strings"
+
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/lockurl"
+)
+
+const ownParams = "ttl, prefix, mode, pooler, max_conns, max_locks"
+
+func init() {
+	distlock.Register("postgres", open)
+	distlock.Register("postgresql", open)
+}
+
+func open(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
+	chosen := defaults
+	mode, modeErr := lockurl.TakeChoice(target.Params, "mode", "advisory", "row")
+	pooler, poolerErr := lockurl.TakeChoice(target.Params, "pooler", "none", "session")
+	chosen.rowLocks, chosen.sessionPooler = mode == "row", pooler == "session"
+	err := cmp.Or(modeErr, poolerErr,
+		lockurl.TakeCount(target.Params, "max_conns", 1, &chosen.maxConns),
+		lockurl.TakeCount(target.Params, "max_locks", 1, &chosen.maxLocks))
+	if err != nil {
+		return nil, err
+	}
+	poolConfig, err := parseTarget(target)
+	if err != nil {
+		return nil, err
+	}
+	poolConfig.ConnConfig.DialFunc = config.Dial
+	return connect(ctx, poolConfig, chosen, config)
+}
+
+var (
+	keyword = regexp.MustCompile(`^[a-z_][a-z0-9_.]*$`)
+	quoting = strings.NewReplacer(`\`, `\\`, `'`, `\'`)
+)
+
+// parseTarget leaves the rest of the URL to pgx, which also reads the PG
+// environment variables. What pgx does not know, the server judges as a setting.
+func parseTarget(target driver.URL) (*pgxpool.Config, error) {
+	params := target.Params
+	user, password := lockurl.TakeCredentials(target)
+	hosts, ports := make([]string, len(target.Hosts)), make([]string, len(target.Hosts))
+	for i, address := range target.Hosts {
+		var err error
+		if hosts[i], ports[i], err = net.SplitHostPort(address); err != nil {
+			hosts[i] = strings.Trim(address, "[]")
+		}
+	}
+	if strings.Join(ports, "") == "" {
+		ports = nil // so that PGPORT counts
+	}
+	for i := range ports {
+		ports[i] = cmp.Or(ports[i], "5432")
+	}
+	setDefault(params, "host", strings.Join(hosts, ","))
+	setDefault(params, "port", strings.Join(ports, ","))
+	setDefault(params, "user", user)
+	setDefault(params, "dbname", strings.Trim(target.Path, "/"))
+	if params.Has("sslmode") {
+		params.Set("sslmode", strings.ToLower(params.Get("sslmode")))
+	}
+
+	var pairs strings.Builder
+	for key := range params {
+		if !keyword.MatchString(key) {
+			return nil, fmt.Errorf("unknown parameter %q: check its spelling against %s and those of libpq", key, ownParams)
+		}
+		fmt.Fprintf(&pairs, "%s='%s' ", key, quoting.Replace(params.Get(key)))
+	}
+	poolConfig, err := pgxpool.ParseConfig(pairs.String())
+	if err != nil {
+		if malformed, ok := errors.AsType[*pgconn.ParseConfigError](err); ok {
+			malformed.ConnString = "the URL" // it may have a key's password
+		}
+		return nil, err
+	}
+	poolConfig.ConnConfig.Password = cmp.Or(password, poolConfig.ConnConfig.Password)
+	return poolConfig, nil
+}
+
+func setDefault(params url.Values, key, value string) {
+	if value != "" && !params.Has(key) {
+		params.Set(key, value)
+	}
+}
