@@ -40,7 +40,7 @@ func (s *scene) outliveHolder(stop func(*child)) {
 }
 
 func (s *scene) outliveWaiters(stop func(*child)) {
-	const dead = 8
+	const dead = 20
 	a, b := s.open(), s.open()
 	lease := s.lock(a, name)
 	waiters := s.spawn(part{Waiters: dead})
@@ -114,6 +114,19 @@ var ownerOnlyRelease = property{"OwnerOnlyRelease", []check{
 type valueKey struct{}
 
 var renewal = property{"Renewal", []check{
+	{"ExpiredLockIsNotRetaken", freezing, func(s *scene) {
+		b := s.open()
+		holder, token := s.spawnHolder()
+		holder.freeze()
+		s.rises(token, s.cycle(b, name))
+		holder.thaw()
+		s.lasts(s.lock(b, "meanwhile"), s.TTL/2) // its renewal is overdue
+		lease, err := b.Mutex(name).TryLock(s.Context())
+		s.must(err)
+		holder.proceed()
+		holder.says(distlock.ErrLost.Error())
+		s.unlock(lease)
+	}},
 	{"HolderOutlastsItsTTLAndItsContext", always, func(s *scene) {
 		a, b := s.open(), s.open()
 		ctx, cancel := context.WithTimeout(context.WithValue(s.Context(), valueKey{}, "kept"), patience)

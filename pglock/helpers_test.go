@@ -21,11 +21,9 @@ func number(t *testing.T, pool *pgxpool.Pool, sql string, arguments ...any) (n i
 	return n
 }
 
-func awaitClaims(t *testing.T, pool *pgxpool.Pool, name string, want int64) {
+func awaitClaims(t *testing.T, pool *pgxpool.Pool, name string, want int) {
 	t.Helper()
-	locktest.Eventually(t, "the server has the expected claims", func() bool {
-		return number(t, pool, "SELECT count(*)"+harness.PostgresClaims, "distlock", name) == want
-	})
+	locktest.Claims(t, harness.Postgres("", pool).Claims, name, want)
 }
 
 // followAdvice runs the SQL that Open gives to the role app, which lacks rights.

@@ -8,11 +8,11 @@ import (
 	"github.com/distlock/distlock/conformance"
 )
 
-// PostgresKey is the advisory key of the name $2 under the prefix $1.
-const PostgresKey = `('x' || left(encode(sha256(convert_to($1::text || ':' || $2::text, 'UTF8')), 'hex'), 16))::bit(64)::bigint`
+// postgresKey is the advisory key of the name $2 under the prefix $1.
+const postgresKey = `('x' || left(encode(sha256(convert_to($1::text || ':' || $2::text, 'UTF8')), 'hex'), 16))::bit(64)::bigint`
 
-// PostgresClaims selects from the holders and waiters of that key. Both modes take it.
-const PostgresClaims = ` FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1 AND (classid::bigint << 32 | objid::bigint) = ` + PostgresKey
+// postgresClaims selects from the holders and waiters of that key. Both modes take it.
+const postgresClaims = ` FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1 AND (classid::bigint << 32 | objid::bigint) = ` + postgresKey
 
 // Postgres opens url, and looks into the server through pool.
 func Postgres(url string, pool *pgxpool.Pool) conformance.Harness {
@@ -20,7 +20,7 @@ func Postgres(url string, pool *pgxpool.Pool) conformance.Harness {
 		URL: url,
 		TTL: TTL,
 		Claims: func(ctx context.Context, prefix, name string) (claims int, err error) {
-			err = pool.QueryRow(ctx, `SELECT count(*)`+PostgresClaims, prefix, name).Scan(&claims)
+			err = pool.QueryRow(ctx, `SELECT count(*)`+postgresClaims, prefix, name).Scan(&claims)
 			return claims, err
 		},
 		Stored: func(ctx context.Context, prefix string) (stored int, err error) {
@@ -30,7 +30,7 @@ func Postgres(url string, pool *pgxpool.Pool) conformance.Harness {
 			return stored, err
 		},
 		Drop: func(ctx context.Context, prefix, name string) error {
-			result, err := pool.Exec(ctx, `SELECT pg_terminate_backend(pid, 5000)`+PostgresClaims, prefix, name)
+			result, err := pool.Exec(ctx, `SELECT pg_terminate_backend(pid, 5000)`+postgresClaims, prefix, name)
 			if err == nil && result.RowsAffected() == 0 {
 				return errNotHeld
 			}

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -193,4 +194,42 @@ func (l *Log) Has(text string) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return strings.Contains(l.text.String(), text)
+}
+
+// Contend has each Locker take the lock many times, and checks that one is inside at a time, with rising tokens.
+func Contend(t testing.TB, lockers []*distlock.Locker, name string, rounds int) {
+	t.Helper()
+	var (
+		inside, lastToken atomic.Int64
+		running           sync.WaitGroup
+	)
+	ctx := Within(t, 2*Patience)
+	for _, locker := range lockers {
+		running.Go(func() {
+			for range rounds {
+				err := locker.Do(ctx, name, func(ctx context.Context) error {
+					defer inside.Add(-1)
+					if inside.Add(1) != 1 {
+						return errors.New("two holders at once")
+					}
+					if token, _ := distlock.TokenFrom(ctx, name); lastToken.Swap(token) >= token {
+						return errors.New("a token did not rise")
+					}
+					time.Sleep(time.Millisecond) // work, which leaves room for an intruder
+					return nil
+				})
+				if err != nil {
+					t.Error(err)
+					return
+				}
+			}
+		})
+	}
+	running.Wait()
+}
+
+// Claims waits until a store has that many holders and waiters of a name under the default prefix.
+func Claims(t testing.TB, count func(ctx context.Context, prefix, name string) (int, error), name string, want int) {
+	t.Helper()
+	Eventually(t, "the store has the expected claims", func() bool { return Succeeds(count(t.Context(), "distlock", name))(t) == want })
 }

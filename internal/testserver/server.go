@@ -179,6 +179,9 @@ func reservePort(t testing.TB) int {
 // UnusedAddress returns an address on which nobody listens.
 func UnusedAddress(t testing.TB) string { return address(reservePort(t)) }
 
+// UnusedPort is UnusedAddress without the host.
+func UnusedPort(t testing.TB) string { return strconv.Itoa(reservePort(t)) }
+
 func address(port int) string { return net.JoinHostPort(loopback, strconv.Itoa(port)) }
 
 // Hosts lists the servers' addresses as a URL does.

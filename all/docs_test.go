@@ -1,0 +1,95 @@
+package all_test
+
+import (
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+)
+
+// buildOutside builds source in a module of its own, with no network.
+func buildOutside(t *testing.T, source string) (program string) {
+	t.Helper()
+	dir, root := t.TempDir(), testserver.Root()
+	requirements := strings.Replace(read(t, filepath.Join(root, "go.mod")), "module "+module, "module outside", 1)
+	for name, text := range map[string]string{
+		"main.go": source,
+		"go.sum":  read(t, filepath.Join(root, "go.sum")),
+		"go.mod":  requirements + "require " + module + " v0.0.0\nreplace " + module + ` => "` + root + "\"\n",
+	} {
+		locktest.Must(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
+	}
+	build := exec.Command("go", "build", "-o", "program", ".")
+	build.Dir, build.Env = dir, append(os.Environ(), "GOPROXY=off", "GOWORK=off")
+	if output, err := build.CombinedOutput(); err != nil {
+		t.Fatalf("%v: %s", err, output)
+	}
+	return filepath.Join(dir, "program")
+}
+
+func read(t *testing.T, path string) string {
+	t.Helper()
+	return string(locktest.Succeeds(os.ReadFile(path))(t))
+}
+
+// filesEndingIn maps the paths of the repository's files to their text.
+func filesEndingIn(t *testing.T, suffix string) map[string]string {
+	files := map[string]string{}
+	locktest.Must(t, filepath.WalkDir(testserver.Root(), func(path string, _ fs.DirEntry, err error) error {
+		if strings.HasSuffix(path, suffix) {
+			files[path] = read(t, path)
+		}
+		return err
+	}))
+	return files
+}
+
+// Go in the docs is either a program, which runs here, or part of a test, which runs there.
+func TestCodeInDocsRuns(t *testing.T) {
+	squeeze := func(code string) string { return strings.Join(strings.Fields(code), " ") }
+	var tests strings.Builder
+	for _, text := range filesEndingIn(t, "_test.go") {
+		tests.WriteString(squeeze(text))
+	}
+	programs := 0
+	for path, text := range filesEndingIn(t, ".md") {
+		for _, block := range regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatch(text, -1) {
+			if code := block[1]; strings.HasPrefix(code, "package main") {
+				programs++
+				program := exec.Command(buildOutside(t, code))
+				program.Env = append(os.Environ(), "LOCK_URL=redis://"+testserver.Redis(t).Address)
+				if output, err := program.CombinedOutput(); err != nil || len(output) == 0 {
+					t.Errorf("%s: %v: %s", path, err, output)
+				}
+			} else if !strings.Contains(tests.String(), squeeze(code)) {
+				t.Errorf("%s has code that no test has:\n%s", path, code)
+			}
+		}
+	}
+	if programs == 0 {
+		t.Error("the README's program was not found")
+	}
+}
+
+func TestDocsThatAreNamedExist(t *testing.T) {
+	for path, text := range filesEndingIn(t, ".md") {
+		for _, link := range regexp.MustCompile(`\]\(([^):#]+)[)#]`).FindAllStringSubmatch(text, -1) {
+			if _, err := os.Stat(filepath.Join(filepath.Dir(path), link[1])); err != nil {
+				t.Errorf("%s: %v", path, err)
+			}
+		}
+	}
+	for path, text := range filesEndingIn(t, ".go") {
+		for _, page := range regexp.MustCompile(`docs/[a-z-]+\.md`).FindAllString(text, -1) {
+			if _, err := os.Stat(filepath.Join(testserver.Root(), page)); err != nil {
+				t.Errorf("%s: %v", path, err)
+			}
+		}
+	}
+}

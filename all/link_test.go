@@ -1,0 +1,65 @@
+package all_test
+
+import (
+	"os/exec"
+	"strings"
+	"testing"
+
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+)
+
+const module = "github.com/distlock/distlock"
+
+func TestEachPackageLinksOnlyItsOwnClient(t *testing.T) {
+	for pkg, own := range map[string]string{
+		"": "", "/driver": "", "/conformance": "", "/memlock": "", "/filelock": "gofrs/flock",
+		"/redislock": "redis/go-redis", "/etcdlock": "go.etcd.io", "/zklock": "go-zookeeper", "/pglock": "jackc/pgx",
+	} {
+		listed := locktest.Succeeds(exec.Command("go", "list", "-deps", "-f", "{{with .Module}}{{if not .Main}}{{.Path}}{{end}}{{end}}", module+pkg).Output())(t)
+		if own == "" && len(listed) > 0 {
+			t.Errorf("%s links more than the standard library:\n%s", module+pkg, listed)
+		}
+		for _, client := range []string{"gofrs/flock", "redis/go-redis", "go.etcd.io", "go-zookeeper", "jackc/pgx", "testcontainers"} {
+			if linked := strings.Contains(string(listed), client); linked != (client == own) {
+				t.Errorf("%s links %s: %t", module+pkg, client, linked)
+			}
+		}
+	}
+}
+
+func TestProgramInAnotherModuleLocksWithRedisAlone(t *testing.T) {
+	program := buildOutside(t, `package main
+
+import (
+	"context"
+	"fmt"
+	"os"
+
+	"`+module+`"
+	_ "`+module+`/redislock"
+)
+
+func main() {
+	locker, err := distlock.Open(context.Background(), os.Args[1])
+	if err == nil {
+		err = locker.Do(context.Background(), "job", func(context.Context) error { fmt.Print("locked "); return nil })
+	}
+	fmt.Print(err)
+}`)
+	run := func(command ...string) string {
+		return string(locktest.Succeeds(exec.Command(command[0], command[1:]...).CombinedOutput())(t))
+	}
+	if output := run(program, "redis://"+testserver.Redis(t).Address); output != "locked <nil>" {
+		t.Errorf("it printed %q", output)
+	}
+	if output := run(program, "etcd://127.0.0.1"); !strings.Contains(output, `import _ "`+module+`/etcdlock"`) {
+		t.Errorf("the missing import is not named: %s", output)
+	}
+	linked := run("go", "version", "-m", program)
+	for _, other := range []string{"etcd", "zookeeper", "pgx", "grpc", "testcontainers"} {
+		if strings.Contains(linked, other) || !strings.Contains(linked, "go-redis") {
+			t.Errorf("it should link go-redis and not %s:\n%s", other, linked)
+		}
+	}
+}

@@ -1,0 +1,57 @@
+package conformance_test
+
+import (
+	"os"
+	"os/exec"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/distlock/distlock/conformance"
+	"github.com/distlock/distlock/internal/broken"
+	"github.com/distlock/distlock/internal/harness"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+)
+
+const flawVariable, addressVariable = "DISTLOCK_TEST_FLAW", "DISTLOCK_TEST_REDIS"
+
+// The suite runs in a child process, since it is meant to fail. Each check also
+// runs without the flaw, to show that nothing else fails it.
+func TestSuiteRejectsBrokenDrivers(t *testing.T) {
+	if flaw := os.Getenv(flawVariable); flaw != "" {
+		address := os.Getenv(addressVariable)
+		conformance.Run(t, harness.Redis(broken.URL(address, broken.Flaw(flaw)), redis.NewClient(&redis.Options{Addr: address})))
+		return
+	}
+	server, self, name := testserver.Redis(t), locktest.Succeeds(os.Executable())(t), t.Name()
+	var running sync.WaitGroup
+	defer running.Wait()
+	for brokenBy, check := range map[broken.Flaw]string{
+		broken.GrantsWhenBusy:     "MutualExclusion/AmongLockers",
+		broken.NeverExpires:       "DeadlockFreedom/KilledHolder",
+		broken.ReleasesAnyHolder:  "OwnerOnlyRelease/UnlockAfterTheStoreDroppedIt",
+		broken.DoesNotRenew:       "Renewal/HolderOutlastsItsTTLAndItsContext",
+		broken.TrustsSilence:      "ToldFirst/Blackhole",
+		broken.CountsTokensAlone:  "Fencing/TokensRiseAcrossLockers",
+		broken.KeepsWaitersPlaces: "NothingLeftBehind/CancelledWait",
+		broken.Polls:              "FairAndQuiet/WaitersAreWokenAndSendOnlyHeartbeats",
+		broken.CallsAnOutageBusy:  "PromptAndHonest/Cut",
+		broken.LeaksAGoroutine:    "CleanEnd/NoGoroutineIsLeft",
+		broken.FoldsCase:          "Names/EachIsALockOfItsOwn",
+	} {
+		running.Go(func() {
+			t.Run(string(brokenBy), func(t *testing.T) {
+				for flaw, verdict := range map[broken.Flaw]string{broken.None: "PASS", brokenBy: "FAIL"} {
+					child := exec.CommandContext(t.Context(), self, "-test.v", "-test.run", name+"/"+check+"$")
+					child.Env = append(os.Environ(), flawVariable+"="+string(flaw), addressVariable+"="+server.Address)
+					if output, _ := child.CombinedOutput(); !strings.Contains(string(output), "--- "+verdict+": "+name+"/"+check) {
+						t.Errorf("with the flaw %q, want %s:\n%s", flaw, verdict, output)
+					}
+				}
+			})
+		})
+	}
+}

@@ -1,0 +1,129 @@
+package etcdlock_test
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/etcdlock"
+	"github.com/distlock/distlock/internal/harness"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+)
+
+func TestOpenSaysWhatIsWrong(t *testing.T) {
+	certs := testserver.NewCertificates(t)
+	server, secure := testserver.EtcdTLS(t, certs)
+	enableAuth(t, server, "distlock/")
+	url := "etcd://app:" + locktest.Secret + "@" + server.Address
+	for bad, words := range map[string][]string{
+		url + "?ttl=1s":            {"shorter than 2s"},
+		url + "?ttl=500ms":         {"shorter than 2s"},
+		url + "?perfix=a":          {"perfix", "prefix"},
+		url + "?prefix=other":      {"other", "readwrite"},
+		url + "/locks":             {"?prefix="},
+		"etcd://" + server.Address: {"user and password"},
+		"etcd://nobody:" + locktest.Secret + "@" + server.Address: {"user and password"},
+		"etcd://" + locktest.Secret + "@" + server.Address:        {"USER:PASSWORD@"},
+		"etcds://app:" + locktest.Secret + "@" + secure:           {"tls_ca"},
+	} {
+		if err := locktest.OpenFails(t, bad, words...); errors.Is(err, distlock.ErrUnavailable) {
+			t.Errorf("a mistake is reported as an outage: %v", err)
+		}
+	}
+	if err := locktest.OpenFails(t, "etcd://app:"+locktest.Secret+"@"+testserver.UnusedAddress(t), "is running"); !errors.Is(err, distlock.ErrUnavailable) {
+		t.Errorf("nobody listens: %v", err)
+	}
+}
+
+func TestNewLeavesTheClientAsItIs(t *testing.T) {
+	server := testserver.Etcd(t)
+	client, other := testserver.EtcdClient(t, server), locktest.Open(t, "etcd://"+server.Address)
+	locker := locktest.Succeeds(etcdlock.New(t.Context(), client))(t)
+	locktest.Contend(t, []*distlock.Locker{locker, locker, other}, "job", 20)
+	locktest.Lock(t, locker, "job")
+	locktest.Must(t, locker.Close())
+	locktest.Succeeds(other.Mutex("job").TryLock(t.Context()))(t)
+	locktest.Succeeds(client.Get(t.Context(), "anything"))(t)
+	if _, err := etcdlock.New(t.Context(), nil); err == nil {
+		t.Error("a nil client was accepted")
+	}
+}
+
+func TestStoredFormat(t *testing.T) {
+	server := testserver.Etcd(t)
+	lease := locktest.Lock(t, locktest.Open(t, "etcd://"+server.Address), "orders/42 é")
+	stored := locktest.Succeeds(testserver.EtcdClient(t, server).Get(t.Context(), "", clientv3.WithPrefix()))(t).Kvs
+	if len(stored) != 1 {
+		t.Fatalf("%v", stored)
+	}
+	pattern := fmt.Sprintf(`^distlock/orders%%2F42%%20%%C3%%A9/%x-[0-9a-f]{32} %s$`, stored[0].Lease, harness.RecordPattern)
+	if !regexp.MustCompile(pattern).MatchString(string(stored[0].Key)+" "+string(stored[0].Value)) || lease.Token() != stored[0].CreateRevision*64 {
+		t.Errorf("token %d from %v", lease.Token(), stored[0])
+	}
+}
+
+func TestWaiterSurvivesACompaction(t *testing.T) {
+	server := testserver.Etcd(t)
+	ctx, client, url := t.Context(), testserver.EtcdClient(t, server), "etcd://"+server.Address
+	claims := harness.Etcd(url, client).Claims
+	a := locktest.Lock(t, locktest.Open(t, url), "job")
+	cutOff, link := locktest.OpenLinked(t, url)
+	b := locktest.Start(ctx, cutOff, "job")
+	locktest.Claims(t, claims, "job", 2)
+	c := locktest.Start(ctx, locktest.Open(t, url), "job")
+	locktest.Claims(t, claims, "job", 3)
+	locktest.Lasts(t, a, 200*time.Millisecond) // the watches start
+
+	link.Cut()
+	locktest.Must(t, a.Unlock(ctx))
+	locktest.Succeeds(client.Put(ctx, "unrelated", ""))(t)
+	newest := locktest.Succeeds(client.Put(ctx, "unrelated", ""))(t).Header.Revision
+	locktest.Succeeds(client.Compact(ctx, newest, clientv3.WithCompactPhysical()))(t)
+	link.Heal()
+	for _, waiter := range []<-chan locktest.Outcome{b, c} {
+		locktest.Must(t, locktest.Granted(t, waiter, 4*time.Second).Unlock(ctx))
+	}
+	locktest.Claims(t, claims, "job", 0)
+}
+
+func TestWaiterWhoseLeaseWasRevokedQueuesAfresh(t *testing.T) {
+	server := testserver.Etcd(t)
+	ctx, client, url := t.Context(), testserver.EtcdClient(t, server), "etcd://"+server.Address
+	claims := harness.Etcd(url, client).Claims
+	a := locktest.Lock(t, locktest.Open(t, url), "job")
+	b := locktest.Start(ctx, locktest.Open(t, url), "job")
+	locktest.Claims(t, claims, "job", 2)
+	newest := locktest.Succeeds(client.Get(ctx, "distlock/job/", clientv3.WithLastCreate()...))(t).Kvs[0]
+	c := locktest.Start(ctx, locktest.Open(t, url), "job")
+	locktest.Claims(t, claims, "job", 3)
+	locktest.Lasts(t, a, 200*time.Millisecond) // the watches start
+
+	locktest.Succeeds(client.Revoke(ctx, clientv3.LeaseID(newest.Lease)))(t)
+	locktest.Must(t, a.Unlock(ctx))
+	second := locktest.Granted(t, c, 2*time.Second)
+	locktest.Claims(t, claims, "job", 2)
+	if len(b) > 0 {
+		t.Fatalf("%+v", <-b)
+	}
+	locktest.Must(t, second.Unlock(ctx))
+	locktest.Granted(t, b, 2*time.Second)
+}
+
+func TestManyLongNamesAreRenewed(t *testing.T) {
+	locker := locktest.Open(t, "etcd://"+testserver.Etcd(t).Address+"?ttl=3s")
+	var leases []*distlock.Lease
+	for i := range 150 {
+		leases = append(leases, locktest.Lock(t, locker, fmt.Sprint(strings.Repeat("\xff", 1021), i)))
+	}
+	locktest.Lasts(t, leases[0], 4*time.Second)
+	for _, lease := range leases {
+		locktest.Must(t, lease.Unlock(t.Context()))
+	}
+}

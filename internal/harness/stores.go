@@ -1,0 +1,46 @@
+package harness
+
+import (
+	"sync"
+	"testing"
+
+	"github.com/distlock/distlock/conformance"
+	"github.com/distlock/distlock/internal/testserver"
+)
+
+// A Store is one server of one backend.
+type Store struct {
+	// Its URL has parameters, so more can follow an ampersand.
+	conformance.Harness
+	Server *testserver.Server
+}
+
+// OnEachStore runs test on a new server of each backend that has one, all at once.
+func OnEachStore(t *testing.T, test func(*testing.T, Store)) {
+	postgres := func(mode string) func(*testing.T) Store {
+		return func(t *testing.T) Store {
+			server := testserver.Postgres(t)
+			return Store{Postgres(testserver.PostgresURL(server.Address)+"&mode="+mode, testserver.PostgresPool(t, server)), server}
+		}
+	}
+	var running sync.WaitGroup
+	for name, start := range map[string]func(*testing.T) Store{
+		"redis": func(t *testing.T) Store {
+			server := testserver.Redis(t)
+			return Store{Redis("redis://"+server.Address+"?", testserver.RedisClient(t, server)), server}
+		},
+		"etcd": func(t *testing.T) Store {
+			server := testserver.Etcd(t)
+			return Store{Etcd("etcd://"+server.Address+"?", testserver.EtcdClient(t, server)), server}
+		},
+		"zookeeper": func(t *testing.T) Store {
+			server := testserver.ZooKeeper(t)
+			return Store{ZooKeeper("zk://"+server.Address+"?", "", testserver.ZooKeeperClient(t, server)), server}
+		},
+		"advisory": postgres("advisory"),
+		"row":      postgres("row"),
+	} {
+		running.Go(func() { t.Run(name, func(t *testing.T) { test(t, start(t)) }) })
+	}
+	running.Wait()
+}

@@ -1,0 +1,132 @@
+package pglock_test
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+	"github.com/distlock/distlock/pglock"
+)
+
+func TestOpenSaysWhatIsWrong(t *testing.T) {
+	server := testserver.LocalPostgres(t)
+	admin := testserver.PostgresPool(t, server)
+	exec(t, admin, "CREATE ROLE app LOGIN PASSWORD 'another'")
+	url := testserver.PostgresURL(server.Address) + "&password=" + locktest.Secret
+	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 2).Address)
+	for bad, words := range map[string][]string{
+		url + "&mdoe=row":          {"mdoe", "spelling", "mode"},
+		url + "&max-conns=3":       {"max-conns", "max_conns"},
+		url + "&mode=rows":         {"advisory or row"},
+		url + "&max_conns=0":       {"1 or more"},
+		pooled:                     {"mode=row", "pooler=session"},
+		pooled + "&mdoe=row":       {"mdoe", "spelling"},
+		pooled + "&pooler=session": {"transaction mode", "mode=row"},
+		url + "&connect_timeout=soon&sslpassword=" + locktest.Secret:             {"connect_timeout"},
+		"postgres://app:" + locktest.Secret + "@" + server.Address + "/postgres": {"check the user"},
+		"postgres://postgres@" + server.Address + "/shop":                        {"shop", "database's name"},
+	} {
+		if err := locktest.OpenFails(t, bad, words...); errors.Is(err, distlock.ErrUnavailable) {
+			t.Errorf("a mistake is reported as an outage: %v", err)
+		}
+	}
+	if err := locktest.OpenFails(t, "postgres://app:"+locktest.Secret+"@"+testserver.UnusedAddress(t), "is running"); !errors.Is(err, distlock.ErrUnavailable) {
+		t.Errorf("nobody listens: %v", err)
+	}
+	locktest.Cycle(t, locktest.Open(t, url), "job")
+	standby := testserver.PostgresURL(testserver.PostgresStandby(t, server).Address)
+	inBothModes(t, standby, func(t *testing.T, url string) {
+		_ = locktest.OpenFails(t, url, "standby", "primary")
+		_ = locktest.OpenFails(t, url+"&target_session_attrs=standby", "standby", "primary")
+	})
+}
+
+func TestURLsAsPeopleTypeThem(t *testing.T) {
+	server := testserver.Postgres(t)
+	exec(t, testserver.PostgresPool(t, server), `CREATE ROLE "o'neil" SUPERUSER LOGIN PASSWORD 'p@ss ''w\rd/'`)
+	host, port, _ := strings.Cut(server.Address, ":")
+	locktest.Lock(t, locktest.Open(t, testserver.PostgresURL(server.Address)), "job")
+	for _, url := range []string{
+		" PostgreSQL://postgres@" + server.Address + "/postgres/?SSLMode=Disable&Mode=ROW&TTL=5 seconds\n",
+		"postgres:///postgres?host=" + host + "&port=" + port + "&user=postgres",
+		"postgres://o'neil:p%40ss%20'w%5Crd%2F@" + server.Address + "/postgres?pool_max_conns=4&application_name=my app",
+		"postgres://postgres@" + testserver.UnusedAddress(t) + "," + server.Address + "/postgres",
+	} {
+		locktest.Refused(t, locktest.Open(t, url), "job")
+	}
+}
+
+func TestManyStartTogetherOnANewDatabase(t *testing.T) {
+	url := testserver.PostgresURL(testserver.Postgres(t).Address)
+	var starting sync.WaitGroup
+	for range 12 {
+		starting.Go(func() {
+			locker, err := distlock.Open(t.Context(), url)
+			if err == nil {
+				err = errors.Join(locker.Do(t.Context(), "job", func(context.Context) error { return nil }), locker.Close())
+			}
+			if err != nil {
+				t.Error(err)
+			}
+		})
+	}
+	starting.Wait()
+}
+
+func TestSecondSetOfTablesIsReported(t *testing.T) {
+	server := testserver.Postgres(t)
+	exec(t, testserver.PostgresPool(t, server), "CREATE SCHEMA other")
+	var first, second locktest.Log
+	locktest.Open(t, testserver.PostgresURL(server.Address), first.Option())
+	locktest.Open(t, testserver.PostgresURL(server.Address)+"&search_path=other", second.Option())
+	if first.Has("search_path") || !second.Has("search_path") {
+		t.Error("only the second Locker should warn")
+	}
+}
+
+// The pool has one short-lived connection, which the holder needs for its own work.
+func TestNewTakesNothingFromThePool(t *testing.T) {
+	server := testserver.Postgres(t)
+	url := testserver.PostgresURL(server.Address)
+	admin, other := testserver.PostgresPool(t, server), locktest.Open(t, url)
+	config := locktest.Succeeds(pgxpool.ParseConfig(url + "&pool_max_conns=1&pool_max_conn_lifetime=1ms"))(t)
+	config.ConnConfig.User = "set by the hook"
+	var hooked atomic.Int32
+	config.BeforeConnect = func(_ context.Context, c *pgx.ConnConfig) error { c.User = "postgres"; return nil }
+	config.AfterConnect = func(context.Context, *pgx.Conn) error { hooked.Add(1); return nil }
+	pool := locktest.Succeeds(pgxpool.NewWithConfig(t.Context(), config))(t)
+	defer pool.Close()
+
+	for _, options := range [][]distlock.Option{nil, {pglock.WithRowLocks()}} {
+		hooked.Store(0)
+		locker := locktest.Succeeds(pglock.New(t.Context(), pool, options...))(t)
+		if hooked.Load() == 0 {
+			t.Error("AfterConnect was not called")
+		}
+		for range 10 {
+			locktest.Must(t, locker.Do(t.Context(), "job", func(ctx context.Context) error {
+				_, err := pool.Exec(ctx, "SELECT")
+				locktest.Refused(t, other, "job")
+				return err
+			}))
+			awaitClaims(t, admin, "job", 0)
+		}
+		locktest.Must(t, locker.Close())
+		if name := pool.Config().ConnConfig.RuntimeParams["application_name"]; name != "" {
+			t.Errorf("the pool was reconfigured: %q", name)
+		}
+		locktest.Must(t, pool.Ping(t.Context()))
+	}
+	if _, err := pglock.New(t.Context(), nil); err == nil {
+		t.Error("a nil pool was accepted")
+	}
+}

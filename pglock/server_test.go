@@ -1,0 +1,132 @@
+package pglock_test
+
+import (
+	"context"
+	"errors"
+	"os"
+	"regexp"
+	"testing"
+	"time"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+	"github.com/distlock/distlock/pglock"
+)
+
+func TestStoredFormat(t *testing.T) {
+	server := testserver.Postgres(t)
+	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
+	const key = 1574344330468912911
+	page := locktest.Succeeds(os.ReadFile("../docs/formats.md"))(t)
+	if documented := number(t, admin, string(regexp.MustCompile("(?s)```sql\n(.*?)```").FindSubmatch(page)[1])); documented != key {
+		t.Errorf("the SQL in the docs gives %d", documented)
+	}
+	inBothModes(t, url, func(t *testing.T, url string) {
+		lease := locktest.Lock(t, locktest.Open(t, url), "nightly-report")
+		if number(t, admin, "SELECT pg_try_advisory_xact_lock($1)::int", int64(key)) != 0 {
+			t.Error("the key is not held")
+		}
+		if drawn := number(t, admin, "SELECT last_value FROM distlock_tokens"); lease.Token() != drawn*64 {
+			t.Errorf("token %d from sequence %d", lease.Token(), drawn)
+		}
+	})
+	exec(t, admin, "SELECT c.id, c.ceiling, l.id, l.ceiling, r.key FROM distlock_ceiling c, distlock_live l, distlock_rows r")
+}
+
+func TestRowModeLocksARowThatPlainSQLCanLockToo(t *testing.T) {
+	server := testserver.Postgres(t)
+	admin := testserver.PostgresPool(t, server)
+	locker := locktest.Open(t, testserver.PostgresURL(server.Address)+"&mode=row&prefix=")
+	exec(t, admin, "INSERT INTO distlock_rows VALUES (42)")
+	tx := locktest.Succeeds(admin.Begin(t.Context()))(t)
+	defer func() { _ = tx.Rollback(context.Background()) }()
+	locktest.Succeeds(tx.Exec(t.Context(), "SELECT FROM distlock_rows WHERE key = 42 FOR UPDATE"))(t)
+	locktest.Refused(t, locker, "42")
+	waiter := locktest.Start(t.Context(), locker, "42")
+	locktest.Must(t, tx.Commit(t.Context()))
+	locktest.Granted(t, waiter, locktest.Patience)
+	if _, err := admin.Exec(t.Context(), "SELECT FROM distlock_rows WHERE key = 42 FOR UPDATE NOWAIT"); err == nil {
+		t.Error("the row is not locked")
+	}
+}
+
+func TestNamesWithOneKeyAreOneLock(t *testing.T) {
+	url := testserver.PostgresURL(testserver.Postgres(t).Address)
+	mapped := locktest.Open(t, url, pglock.WithKeys(func(name string) (int64, error) {
+		if name == "unknown" {
+			return 0, errors.New("no such job")
+		}
+		return -7, nil
+	}))
+	plain := locktest.Open(t, url+"&prefix=&mode=row")
+	lease := locktest.Lock(t, mapped, "a")
+	locktest.Refused(t, mapped, "b")
+	locktest.Refused(t, plain, "-7")
+	waiter := locktest.Start(t.Context(), mapped, "b")
+	locktest.Must(t, lease.Unlock(t.Context()))
+	locktest.Granted(t, waiter, locktest.Patience)
+	for name, locker := range map[string]*distlock.Locker{"unknown": mapped, "job": plain, "07": plain, "+7": plain, "9223372036854775808": plain} {
+		if _, err := locker.Mutex(name).Lock(t.Context()); !errors.Is(err, distlock.ErrInvalidName) {
+			t.Errorf("%q: %v", name, err)
+		}
+	}
+}
+
+func TestServersOwnTimeoutsEndNoHoldAndNoWait(t *testing.T) {
+	server := testserver.Postgres(t, "idle_session_timeout=500ms", "idle_in_transaction_session_timeout=500ms",
+		"statement_timeout=500ms", "lock_timeout=100ms", "default_transaction_isolation=serializable")
+	inBothModes(t, testserver.PostgresURL(server.Address), func(t *testing.T, url string) {
+		// Nothing may depend on a client's idea of the time, either.
+		a, b := locktest.Open(t, url+"&timezone=Pacific/Kiritimati"), locktest.Open(t, url+"&timezone=UTC")
+		lease := locktest.Lock(t, a, "job")
+		waiter := locktest.Start(t.Context(), b, "job")
+		locktest.Lasts(t, lease, 2500*time.Millisecond)
+		if len(waiter) > 0 {
+			t.Fatalf("%+v", <-waiter)
+		}
+		locktest.Must(t, lease.Unlock(t.Context()))
+		locktest.Granted(t, waiter, time.Second)
+	})
+}
+
+func TestWaiterDoesNotDeadlockAnIndexBuild(t *testing.T) {
+	server := testserver.Postgres(t)
+	admin := testserver.PostgresPool(t, server)
+	exec(t, admin, "CREATE TABLE orders (id int)")
+	inBothModes(t, testserver.PostgresURL(server.Address)+"&ttl=2s", func(t *testing.T, url string) {
+		lease := locktest.Lock(t, locktest.Open(t, url), "migrate")
+		waiter := locktest.Start(t.Context(), locktest.Open(t, url), "migrate")
+		awaitClaims(t, admin, "migrate", 2)
+		locktest.Succeeds(admin.Exec(locktest.Within(t, locktest.Patience), "CREATE INDEX CONCURRENTLY ON orders (id)"))(t)
+		locktest.Must(t, lease.Unlock(t.Context()))
+		locktest.Granted(t, waiter, locktest.Patience)
+	})
+}
+
+func TestLongRowHoldIsReported(t *testing.T) {
+	var log locktest.Log
+	locker := locktest.Open(t, testserver.PostgresURL(testserver.Postgres(t).Address)+"&mode=row&ttl=600ms", log.Option())
+	locktest.Lasts(t, locktest.Lock(t, locker, "job"), 3*time.Second)
+	if log.Has("vacuum") {
+		t.Error("it warned after five TTLs")
+	}
+	locktest.Eventually(t, "the warning", func() bool { return log.Has("vacuum") })
+}
+
+// Eight Lockers meet a transaction pooler with two server connections. Those in
+// advisory mode were told, wrongly, that it is in session mode.
+func TestSmallTransactionPoolNeverLetsTwoIn(t *testing.T) {
+	server := testserver.LocalPostgres(t)
+	admin := testserver.PostgresPool(t, server)
+	url := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 2).Address)
+	var lockers []*distlock.Locker
+	for range 8 {
+		lockers = append(lockers, locktest.Open(t, url+"&mode=row"))
+	}
+	locktest.Contend(t, lockers, "job", 20)
+	for range 8 {
+		_ = locktest.OpenFails(t, url+"&pooler=session", "transaction mode")
+	}
+	awaitClaims(t, admin, "job", 0)
+}

@@ -1,0 +1,79 @@
+package redislock_test
+
+import (
+	"errors"
+	"testing"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+	"github.com/distlock/distlock/redislock"
+)
+
+func TestOpenSaysWhatIsWrong(t *testing.T) {
+	group := testserver.RedisSentinel(t)
+	primary, replica, sentinel := group.Nodes[0].Address, group.Nodes[1].Address, group.Sentinels[0].Address
+	guarded := testserver.Redis(t)
+	admin := testserver.RedisClient(t, guarded)
+	locktest.Must(t, admin.ACLSetUser(t.Context(), "reader", "on", ">"+locktest.Secret, "+@connection", "+@read", "~*").Err())
+	locktest.Must(t, admin.ConfigSet(t.Context(), "requirepass", "another").Err())
+	for bad, words := range map[string][]string{
+		"redis://:" + locktest.Secret + "@" + guarded.Address:       {"check the user and password"},
+		"redis://" + guarded.Address:                                {"check the user and password"},
+		"redis://" + locktest.Secret + "@" + guarded.Address:        {":PASSWORD@"},
+		"redis://reader:" + locktest.Secret + "@" + guarded.Address: {"+@scripting"},
+		"redis://:" + locktest.Secret + "@" + primary + "?tll=5s":   {"tll", "ttl"},
+		"redis://" + primary + "/first":                             {"database"},
+		"redis://" + primary + "?replicas=all":                      {"whole number"},
+		"redis://" + primary + "?prefix={app}":                      {"brace"},
+		"redis://" + primary + "?tls_ca=ca.pem":                     {"rediss://"},
+		"redis://" + primary + "," + replica:                        {"redis+cluster://"},
+		"redis://" + replica:                                        {"replica", "primary"},
+		"redis://" + sentinel:                                       {"redis+sentinel://"},
+		"redis+cluster://" + primary:                                {"not a cluster"},
+		"redis+sentinel://" + primary + "/master":                   {"not a Sentinel"},
+		"redis+sentinel://" + sentinel + "/unheard-of":              {"master"},
+		"redis+sentinel://" + sentinel:                              {"MASTER"},
+	} {
+		if err := locktest.OpenFails(t, bad, words...); errors.Is(err, distlock.ErrUnavailable) {
+			t.Errorf("a mistake is reported as an outage: %v", err)
+		}
+	}
+	for _, scheme := range []string{"redis", "rediss", "redis+cluster", "redis+sentinel"} {
+		if err := locktest.OpenFails(t, scheme+"://:"+locktest.Secret+"@"+testserver.UnusedAddress(t)+"/0", "is running"); !errors.Is(err, distlock.ErrUnavailable) {
+			t.Errorf("nobody listens: %v", err)
+		}
+	}
+}
+
+func TestEvictionIsReported(t *testing.T) {
+	server := testserver.Redis(t)
+	for policy, evicts := range map[string]bool{"noeviction": false, "volatile-lru": true, "allkeys-lru": true} {
+		locktest.Must(t, testserver.RedisClient(t, server).ConfigSet(t.Context(), "maxmemory-policy", policy).Err())
+		var log locktest.Log
+		if locktest.Open(t, "redis://"+server.Address, log.Option()); log.Has("evict") != evicts {
+			t.Errorf("%s: warned is %t", policy, !evicts)
+		}
+	}
+}
+
+func TestNewLeavesTheClientAsItIs(t *testing.T) {
+	server := testserver.Redis(t)
+	client, other := testserver.RedisClient(t, server), locktest.Open(t, "redis://"+server.Address)
+	locker := locktest.Succeeds(redislock.New(t.Context(), client))(t)
+	locktest.Contend(t, []*distlock.Locker{locker, locker, other}, "job", 20)
+	locktest.Lock(t, locker, "job")
+	locktest.Must(t, locker.Close())
+	locktest.Succeeds(other.Mutex("job").TryLock(t.Context()))(t)
+	locktest.Must(t, client.Ping(t.Context()).Err())
+
+	ring := redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"only": server.Address}})
+	defer func() { _ = ring.Close() }()
+	for _, refused := range []redis.UniversalClient{nil, ring} {
+		if _, err := redislock.New(t.Context(), refused); err == nil {
+			t.Errorf("%T was accepted", refused)
+		}
+	}
+}

@@ -1,0 +1,85 @@
+package redislock_test
+
+import (
+	"errors"
+	"net"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/faultnet"
+	"github.com/distlock/distlock/internal/harness"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+)
+
+func TestStoredFormat(t *testing.T) {
+	server := testserver.Redis(t)
+	ctx, client, url := t.Context(), testserver.RedisClient(t, server), "redis://"+server.Address
+	lease := locktest.Lock(t, locktest.Open(t, url, distlock.WithOwner("billing")), "job")
+	locktest.Start(ctx, locktest.Open(t, url), "job")
+	locktest.Claims(t, harness.Redis(url, client).Claims, "job", 2)
+
+	keys := slices.Sorted(slices.Values(client.Keys(ctx, "*").Val()))
+	if want := []string{"distlock:%{0}:queue:distlock:job", "distlock:%{0}:sequence", "distlock:%{0}:waiters:distlock:job", "distlock:job"}; !slices.Equal(keys, want) {
+		t.Fatalf("the keys are %q", keys)
+	}
+	claim := `[0-9a-f]{32}:dl1x:[0-9a-f]{16}:` + harness.RecordPattern + `$`
+	if value := client.Get(ctx, "distlock:job").Val(); !regexp.MustCompile(`^`+claim).MatchString(value) || !strings.Contains(value, `"billing"`) {
+		t.Errorf("the hold is %q", value)
+	}
+	id := client.ZRange(ctx, keys[0], 0, 0).Val()[0]
+	if waiter := client.HGet(ctx, keys[2], id).Val(); !regexp.MustCompile(`^\d{13}:` + claim).MatchString(waiter) {
+		t.Errorf("the waiter is %q", waiter)
+	}
+	if sequence, _ := client.Get(ctx, keys[1]).Int64(); lease.Token() != sequence*64 {
+		t.Errorf("token %d from sequence %d", lease.Token(), sequence)
+	}
+	for _, key := range []string{keys[0], keys[2], keys[3]} {
+		if left := client.PTTL(ctx, key).Val(); left <= 0 || left > 30*time.Second {
+			t.Errorf("%s expires in %v", key, left)
+		}
+	}
+}
+
+func TestKeyOfAnotherTypeIsAHolder(t *testing.T) {
+	server := testserver.Redis(t)
+	client, locker := testserver.RedisClient(t, server), locktest.Open(t, "redis://"+server.Address+"?prefix=")
+	locktest.Must(t, client.HSet(t.Context(), "job", "client:thread", 1).Err())
+	locktest.Refused(t, locker, "job")
+	waiter := locktest.Start(t.Context(), locker, "job")
+	locktest.Must(t, client.Del(t.Context(), "job").Err())
+	locktest.Granted(t, waiter, time.Second)
+}
+
+// Replication is cut, a lock is taken, and the replica takes over.
+func TestFailoverDropsNoLockThatReplicasAcknowledged(t *testing.T) {
+	primary, replica := testserver.LocalRedis(t), testserver.LocalRedis(t)
+	ctx, promoted := t.Context(), testserver.RedisClient(t, replica)
+	replication, relay := locktest.Succeeds(faultnet.New())(t), locktest.Succeeds(net.Listen("tcp", "127.0.0.1:0"))(t)
+	defer replication.Close()
+	defer func() { _ = relay.Close() }()
+	go replication.Serve(relay, primary.Address)
+	host, port, _ := net.SplitHostPort(relay.Addr().String())
+	locktest.Must(t, promoted.SlaveOf(ctx, host, port).Err())
+
+	careful, hasty := locktest.Open(t, "redis://"+primary.Address+"?replicas=1&ttl=10s"), locktest.Open(t, "redis://"+primary.Address+"?ttl=2s")
+	locktest.Lock(t, careful, "acknowledged")
+	replication.Blackhole()
+	if _, err := careful.Mutex("unacknowledged", distlock.WithWait(3*time.Second)).Lock(ctx); !errors.Is(err, distlock.ErrUnavailable) || !strings.Contains(err.Error(), "replicas") {
+		t.Fatalf("a lock that no replica has: %v", err)
+	}
+	dropped := locktest.Lock(t, hasty, "unreplicated")
+	primary.Kill()
+	locktest.Must(t, promoted.SlaveOf(ctx, "NO", "ONE").Err())
+
+	successor := locktest.Open(t, "redis://"+replica.Address)
+	locktest.Refused(t, successor, "acknowledged")
+	if token := locktest.Cycle(t, successor, "unreplicated"); token <= dropped.Token() {
+		t.Errorf("token %d came after %d", token, dropped.Token())
+	}
+	locktest.Lost(t, dropped, 2*time.Second)
+}
