@@ -34,7 +34,7 @@ func describeEtcd(binary string, port, peerPort int, members string, arguments .
 				peerPort, dir, bind, port, address(port), address(peerPort), members)...), arguments...)
 		},
 		ready: func(address string) error {
-			reply, err := converse(address, "GET /health HTTP/1.0\r\n\r\n")
+			reply, err := converse(address, "GET /health HTTP/1.0\r\n\r\n", 4096)
 			if err == nil && !strings.Contains(reply, `"health":"true"`) {
 				return fmt.Errorf("it says %q", reply)
 			}

@@ -23,7 +23,7 @@ func describeRedis(port int, arguments ...string) description {
 				append([]string{"--save", ""}, arguments...)...)
 		},
 		ready: func(address string) error {
-			reply, err := converse(address, "PING\r\nQUIT\r\n")
+			reply, err := converse(address, "PING\r\n", 7)
 			if err == nil && !strings.HasPrefix(reply, "+PONG") && !strings.HasPrefix(reply, "-NOAUTH") {
 				return fmt.Errorf("it says %q", reply)
 			}

@@ -202,8 +202,8 @@ func words(format string, arguments ...any) []string {
 	return strings.Fields(fmt.Sprintf(format, arguments...))
 }
 
-// converse sends a request and returns all that the server says before it hangs up.
-func converse(address, request string) (string, error) {
+// converse sends a request and returns all that the server says before it hangs up, up to limit bytes.
+func converse(address, request string, limit int64) (string, error) {
 	conn, err := net.DialTimeout("tcp", address, time.Second)
 	if err != nil {
 		return "", err
@@ -213,6 +213,6 @@ func converse(address, request string) (string, error) {
 	if _, err := io.WriteString(conn, request); err != nil {
 		return "", err
 	}
-	reply, err := io.ReadAll(conn)
+	reply, err := io.ReadAll(io.LimitReader(conn, limit))
 	return string(reply), err
 }

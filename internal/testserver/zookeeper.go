@@ -14,11 +14,11 @@ import (
 // ZooKeeperTick is the test servers' tickTime. Their sessions last from two ticks to a minute.
 const ZooKeeperTick = 250 * time.Millisecond
 
-// The class path has Debian's place for the server, and the official image's.
+// The class path has Debian's server with the jars that its TLS lacks, and the official image's.
 const zooKeeperScript = `dir=$1; id=$2; shift 2
 mkdir -p "$dir/data"; echo "$id" >"$dir/data/myid"; printf '%s\n' "dataDir=$dir/data" "$@" >"$dir/zoo.cfg"
 exec java -Xmx256m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -Dznode.container.checkIntervalMs=500 \
-	-cp "/usr/share/java/zookeeper.jar:$(echo /apache-zookeeper-*/lib)/*" org.apache.zookeeper.server.quorum.QuorumPeerMain "$dir/zoo.cfg"`
+	-cp "/usr/share/java/zookeeper.jar:/usr/share/java/netty-codec.jar:/usr/share/java/netty-resolver.jar:/usr/share/java/netty-transport-native-unix-common.jar:$(echo /apache-zookeeper-*/lib)/*" org.apache.zookeeper.server.quorum.QuorumPeerMain "$dir/zoo.cfg"`
 
 func describeZooKeeper(port, id int, settings ...string) description {
 	return description{
@@ -37,7 +37,7 @@ func describeZooKeeper(port, id int, settings ...string) description {
 
 // ZooKeeperRole returns "standalone", "leader" or "follower".
 func ZooKeeperRole(address string) (string, error) {
-	reply, err := converse(address, "srvr")
+	reply, err := converse(address, "srvr", 4096)
 	if _, rest, serving := strings.Cut(reply, "Mode: "); serving {
 		return strings.Fields(rest)[0], nil
 	}

@@ -1,0 +1,27 @@
+# Test packages run one at a time: they start servers and measure time.
+TEST = DISTLOCK_TEST_STRICT=1 go test -race -p 1 -count=1 -timeout 20m
+MODULES = . migration
+
+.PHONY: test setup lint torture
+
+test: setup
+	$(TEST) ./...
+	cd migration && $(TEST) ./...
+
+setup: bin/etcd
+	@sh internal/testserver/install.sh
+
+lint: bin/golangci-lint
+	for module in $(MODULES); do (cd $$module && $(CURDIR)/bin/golangci-lint run ./... && go vet ./...) || exit; done
+
+FAULTS ?= 200
+TRIALS ?= 100
+SEED ?= 0
+torture: setup
+	$(TEST) -timeout 3h -v ./internal/torture -run 'TestTorture/$(ON)|TestToldFirst/$(ON)' -faults $(FAULTS) -trials $(TRIALS) -seed $(SEED)
+
+bin/etcd: tools/go.mod
+	go -C tools build -o ../$@ go.etcd.io/etcd/server/v3
+
+bin/golangci-lint: tools/go.mod
+	go -C tools build -o ../$@ github.com/golangci/golangci-lint/v2/cmd/golangci-lint
