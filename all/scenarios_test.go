@@ -53,10 +53,7 @@ func heapInUse() int64 {
 
 func TestSingleUseNamesLeaveNothingThatGrows(t *testing.T) {
 	const names, atOnce = 20000, 16
-	var alone sync.Mutex // the heap is the whole process's
-	harness.OnEachStore(t, func(t *testing.T, store harness.Store) {
-		alone.Lock()
-		defer alone.Unlock()
+	check := func(t *testing.T, store harness.Store) {
 		locker := locktest.Open(t, store.URL)
 		use := func(from, to int) {
 			var running sync.WaitGroup
@@ -83,7 +80,10 @@ func TestSingleUseNamesLeaveNothingThatGrows(t *testing.T) {
 		if again := locktest.Cycle(t, locker, "key-0"); again <= first {
 			t.Errorf("token %d came after %d", again, first)
 		}
-	})
+	}
+	for name, start := range harness.Stores() { // in turn, since they share the heap
+		t.Run(name, func(t *testing.T) { check(t, start(t)) })
+	}
 }
 
 // Client libraries print through the process's own loggers, so a child meets the faults.

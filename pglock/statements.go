@@ -50,12 +50,13 @@ func lockRow(ifLocked string) string {
 		WHERE key = $1::bigint AND pg_try_advisory_xact_lock($1::bigint) FOR UPDATE ` + ifLocked + `) AS held`
 }
 
-// leaseSettings makes the server end a session that is silent for a TTL, and
+// leaseSettings makes the server end a session that is silent for just over a TTL, and
 // never sooner, whatever the role's own settings are.
 func leaseSettings(ttl time.Duration, serverVersion int, local bool, more ...string) statement {
-	millis := (ttl + time.Millisecond - 1).Milliseconds()
+	// Frozen waiters must all have timed out when the first of them is ended, or each would cost a TTL.
+	millis := (ttl + 250*time.Millisecond).Milliseconds()
 	values := append(more, "statement_timeout=0",
-		fmt.Sprint("lock_timeout=", millis),
+		fmt.Sprint("lock_timeout=", ttl.Milliseconds()),
 		fmt.Sprint("idle_session_timeout=", millis),
 		fmt.Sprint("idle_in_transaction_session_timeout=", millis),
 		// The idle timers do not run while a request has arrived only in part.

@@ -3,7 +3,6 @@ package zklock
 import (
 	"context"
 	"errors"
-	"fmt"
 	"path"
 	"strconv"
 	"strings"
@@ -43,6 +42,7 @@ type claim struct {
 	ahead      string // the node that it watches
 	inDoubt    bool   // a create was never answered
 	bareParent bool   // it made the parent, which is never reaped unless it has had a child
+	singleUse  bool   // it made the parent, for the first time
 }
 
 func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
@@ -151,7 +151,7 @@ func (c *claim) enqueue(current *session) error {
 			return err
 		})
 		if errors.Is(err, zk.ErrNoNode) {
-			c.bareParent = true
+			c.bareParent, c.singleUse = true, c.singleUse || s.parents.add(c.parent)
 			if err := s.makeContainer(c.parent); err != nil {
 				return err
 			}
@@ -168,21 +168,6 @@ func (c *claim) enqueue(current *session) error {
 			return err
 		}
 		return errNumbersUsedUp
-	}
-	return nil
-}
-
-func (s *store) makeContainer(node string) error {
-	_, err := s.client.CreateContainer(node, nil, zk.FlagContainer, s.acl)
-	if errors.Is(err, zk.ErrNoNode) {
-		if err = s.makeContainer(path.Dir(node)); err == nil {
-			_, err = s.client.CreateContainer(node, nil, zk.FlagContainer, s.acl)
-		}
-	}
-	if errors.Is(err, zk.ErrNodeExists) {
-		return nil
-	} else if err != nil {
-		return fmt.Errorf("create %q: %w", node, err)
 	}
 	return nil
 }
@@ -256,7 +241,7 @@ func (c *claim) remove(current *session) error {
 		return err
 	}
 	if c.node != "" {
-		err := s.write(current, func() error { return s.client.Delete(c.node, -1) })
+		err := s.write(current, c.deleteNode)
 		if err != nil && !errors.Is(err, zk.ErrNoNode) {
 			return err
 		}

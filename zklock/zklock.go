@@ -78,6 +78,7 @@ type store struct {
 	marker   string
 	acl      []zk.ACL
 	records  record.Writer
+	parents  recentParents
 	// ttl is how long a confirmation can be relied on.
 	ttl time.Duration
 }

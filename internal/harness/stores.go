@@ -17,14 +17,22 @@ type Store struct {
 
 // OnEachStore runs test on a new server of each backend that has one, all at once.
 func OnEachStore(t *testing.T, test func(*testing.T, Store)) {
+	var running sync.WaitGroup
+	for name, start := range Stores() {
+		running.Go(func() { t.Run(name, func(t *testing.T) { test(t, start(t)) }) })
+	}
+	running.Wait()
+}
+
+// Stores says how to start each.
+func Stores() map[string]func(*testing.T) Store {
 	postgres := func(mode string) func(*testing.T) Store {
 		return func(t *testing.T) Store {
 			server := testserver.Postgres(t)
 			return Store{Postgres(testserver.PostgresURL(server.Address)+"&mode="+mode, testserver.PostgresPool(t, server)), server}
 		}
 	}
-	var running sync.WaitGroup
-	for name, start := range map[string]func(*testing.T) Store{
+	return map[string]func(*testing.T) Store{
 		"redis": func(t *testing.T) Store {
 			server := testserver.Redis(t)
 			return Store{Redis("redis://"+server.Address+"?", testserver.RedisClient(t, server)), server}
@@ -39,8 +47,5 @@ func OnEachStore(t *testing.T, test func(*testing.T, Store)) {
 		},
 		"advisory": postgres("advisory"),
 		"row":      postgres("row"),
-	} {
-		running.Go(func() { t.Run(name, func(t *testing.T) { test(t, start(t)) }) })
 	}
-	running.Wait()
 }

@@ -69,11 +69,18 @@ func EtcdTLS(t testing.TB, certs Certificates) (server *Server, secure string) {
 func EtcdCluster(t testing.TB, binary string) []*Server {
 	t.Helper()
 	peerPorts := []int{reservePort(t), reservePort(t), reservePort(t)}
-	members := etcdMember(peerPorts[0]) + "," + etcdMember(peerPorts[1]) + "," + etcdMember(peerPorts[2])
-	var servers []*Server
-	for _, peerPort := range peerPorts {
-		d := describeEtcd(binary, reservePort(t), peerPort, members)
-		d.local = true
+	var (
+		relays  []relay
+		members []string
+		servers []*Server
+	)
+	for i, peerPort := range peerPorts {
+		relays = append(relays, newRelay(t, peerPort))
+		members = append(members, etcdMember(relays[i].port))
+	}
+	for i, peerPort := range peerPorts {
+		d := describeEtcd(binary, reservePort(t), relays[i].port, strings.Join(members, ","), "--listen-peer-urls", "http://"+address(peerPort))
+		d.local, d.relay = true, relays[i]
 		servers = append(servers, launch(t, d))
 	}
 	for _, s := range servers {

@@ -3,6 +3,7 @@ package testserver
 import (
 	"context"
 	"fmt"
+	"os"
 	"strconv"
 	"testing"
 	"time"
@@ -25,7 +26,7 @@ else
 fi
 [ -z "$key" ] || install -m 600 "$key" "$dir/data/server.key"
 exec postgres -D "$dir/data" -c unix_socket_directories= -c max_connections=300 -c shared_buffers=64MB \
-	-c shared_memory_type=mmap -c dynamic_shared_memory_type=mmap "$@"`
+	-c wal_keep_size=64MB -c shared_memory_type=mmap -c dynamic_shared_memory_type=mmap "$@"`
 
 func describePostgres(port int, primaryPort, key string, settings ...string) description {
 	return description{
@@ -64,7 +65,7 @@ func Postgres(t testing.TB, settings ...string) *Server {
 func LocalPostgres(t testing.TB, settings ...string) *Server {
 	t.Helper()
 	d := describePostgres(reservePort(t), "", "", settings...)
-	d.local = true
+	d.local, d.relay = true, newRelay(t, d.port)
 	return start(t, d)
 }
 
@@ -79,8 +80,21 @@ func PostgresTLS(t testing.TB, certs Certificates) *Server {
 // PostgresStandby starts a synchronous standby of a local primary.
 func PostgresStandby(t testing.TB, primary *Server) *Server {
 	t.Helper()
-	d := describePostgres(reservePort(t), strconv.Itoa(primary.description.port), "", "synchronous_standby_names=")
-	d.local = true
+	port := reservePort(t)
+	return startStandby(t, primary, port, newRelay(t, port))
+}
+
+// PostgresStandbyInPlaceOf is PostgresStandby at the address of a server that was killed.
+func PostgresStandbyInPlaceOf(t testing.TB, primary, dead *Server) *Server {
+	t.Helper()
+	dead.must(os.RemoveAll(dead.runner.(*process).dir))
+	return startStandby(t, primary, dead.description.port, dead.description.relay)
+}
+
+func startStandby(t testing.TB, primary *Server, port int, front relay) *Server {
+	t.Helper()
+	d := describePostgres(port, strconv.Itoa(primary.description.relay.port), "", "wal_retrieve_retry_interval=200ms")
+	d.local, d.relay = true, front
 	standby := start(t, d)
 	pool := PostgresPool(t, primary)
 	defer pool.Close()

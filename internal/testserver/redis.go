@@ -74,11 +74,20 @@ func (g SentinelGroup) URL() string {
 // RedisSentinel starts a group that fails over in a few seconds. arguments go to the data nodes.
 func RedisSentinel(t testing.TB, arguments ...string) SentinelGroup {
 	t.Helper()
-	primary := LocalRedis(t, arguments...)
-	group := SentinelGroup{Nodes: []*Server{primary}}
-	for range 2 {
-		group.Nodes = append(group.Nodes, LocalRedis(t, append(words("--replicaof %s %d", loopback, primary.description.port), arguments...)...))
+	// A node's role is in a file, which the Sentinels have it rewrite.
+	startNode := func(role string) *Server {
+		port := reservePort(t)
+		front := newRelay(t, port)
+		d := describeRedis(port, append(words("--replica-announce-port %d", front.port), arguments...)...)
+		plain := d.command
+		d.local, d.relay, d.command = true, front, func(dir, bind string) []string {
+			return shell(`[ -f redis.conf ] || echo "$1" >redis.conf; shift 2; exec redis-server ./redis.conf "$@"`, append([]string{role}, plain(dir, bind)...)...)
+		}
+		return start(t, d)
 	}
+	primary := startNode("")
+	follow := fmt.Sprint("replicaof ", loopback, " ", primary.description.relay.port)
+	group := SentinelGroup{Nodes: []*Server{primary, startNode(follow), startNode(follow)}}
 	awaitReplicas(t, primary, 2)
 	for range 3 {
 		d := describeRedis(reservePort(t))
@@ -86,7 +95,7 @@ func RedisSentinel(t testing.TB, arguments ...string) SentinelGroup {
 		d.command = func(dir, bind string) []string {
 			return shell(`[ -f sentinel.conf ] || printf '%s\n' "$@" >sentinel.conf; exec redis-server sentinel.conf --sentinel`,
 				"bind "+bind, fmt.Sprint("port ", d.port), "dir "+dir,
-				fmt.Sprintf("sentinel monitor %s %s %d 2", SentinelMaster, loopback, primary.description.port),
+				fmt.Sprintf("sentinel monitor %s %s %d 2", SentinelMaster, loopback, primary.description.relay.port),
 				"sentinel down-after-milliseconds "+SentinelMaster+" 1500",
 				"sentinel failover-timeout "+SentinelMaster+" 3000")
 		}

@@ -15,6 +15,8 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/distlock/distlock/internal/faultnet"
 )
 
 const (
@@ -38,6 +40,8 @@ type description struct {
 	ready func(address string) error
 	// local is set if the server needs this machine's files or its other servers.
 	local bool
+	// relay is set if the server has peers.
+	relay relay
 }
 
 // A runner is the process or the container of one server.
@@ -53,6 +57,9 @@ type runner interface {
 type Server struct {
 	// Address is its host and port.
 	Address string
+	// Peers, if it is not nil, carries the connections that the server's peers make to it, at PeerAddress.
+	Peers       *faultnet.Network
+	PeerAddress string
 
 	t           testing.TB
 	description description
@@ -84,7 +91,7 @@ func Missing(t testing.TB, what string) {
 // launch starts a server without waiting for it, as the members of a cluster must be.
 func launch(t testing.TB, d description) *Server {
 	t.Helper()
-	s := &Server{Address: address(d.port), t: t, description: d}
+	s := &Server{Address: address(d.port), Peers: d.relay.network, PeerAddress: address(d.relay.port), t: t, description: d}
 	if Mode(t) == "docker" && !d.local {
 		s.runner = newContainer(t, d)
 	} else {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"io"
 	"log"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -67,14 +68,22 @@ func ZooKeeperTLS(t testing.TB, certs Certificates) (server *Server, secure stri
 // ZooKeeperEnsemble starts three servers.
 func ZooKeeperEnsemble(t testing.TB) []*Server {
 	t.Helper()
-	var members []string
-	for id := 1; id <= 3; id++ {
-		members = append(members, fmt.Sprintf("server.%d=%s:%d:%d", id, loopback, reservePort(t), reservePort(t)))
+	var (
+		relays              []relay
+		ownView, othersView []string
+		servers             []*Server
+	)
+	for i := range 3 {
+		quorumPort, electionPort := reservePort(t), reservePort(t)
+		relays = append(relays, newRelay(t, quorumPort))
+		ownView = append(ownView, fmt.Sprintf("server.%d=%s:%d", i+1, address(quorumPort), electionPort))
+		othersView = append(othersView, fmt.Sprintf("server.%d=%s:%d", i+1, address(relays[i].port), electionPort))
 	}
-	var servers []*Server
-	for id := 1; id <= 3; id++ {
-		d := describeZooKeeper(reservePort(t), id, members...)
-		d.local = true
+	for i := range 3 {
+		members := slices.Clone(othersView)
+		members[i] = ownView[i]
+		d := describeZooKeeper(reservePort(t), i+1, members...)
+		d.local, d.relay = true, relays[i]
 		servers = append(servers, launch(t, d))
 	}
 	for _, s := range servers {

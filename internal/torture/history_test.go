@@ -1,0 +1,215 @@
+package torture
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+)
+
+// A tenure is what is known of one lease. It was surely live from Granted to Live.
+type tenure struct {
+	report
+	pid              int
+	written, refused int
+}
+
+type tenureKey struct {
+	pid            int
+	name           string
+	token, granted int64
+}
+
+// An incident is one injected fault.
+type incident struct {
+	what     string
+	from, to time.Duration // to is 0 until the store has recovered
+	// opensWindow says that the store may drop a lock early because of it.
+	opensWindow bool
+	// pid is the client that it hit, or 0 for a server.
+	pid int
+}
+
+// A history is the record of a run, and the resource that its clients write to.
+type history struct {
+	ttl time.Duration
+
+	mu        sync.Mutex
+	tenures   map[tenureKey]*tenure
+	incidents []*incident
+	failures  []string
+	writer    map[string]*tenure // of each name's newest accepted write
+}
+
+func newHistory(ttl time.Duration) *history {
+	return &history{ttl: ttl, tenures: map[tenureKey]*tenure{}, writer: map[string]*tenure{}}
+}
+
+// write is the resource: it refuses a token that is older than the newest it has seen.
+func (h *history) write(pid int, r report) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if r.Failure != "" {
+		h.failures = append(h.failures, fmt.Sprintf("error: client %d: %s", pid, r.Failure))
+		return
+	}
+	key := tenureKey{pid, r.Name, r.Token, int64(r.Granted)}
+	own := h.tenures[key]
+	if own == nil {
+		own = &tenure{pid: pid}
+		h.tenures[key] = own
+	}
+	own.report = r
+	last := h.writer[r.Name]
+	if last != nil && r.Token < last.Token {
+		own.refused++
+		return
+	}
+	if last != own && own.written > 0 {
+		h.failures = append(h.failures, fmt.Sprintf("stale write: %v was accepted after %v", own, last))
+	}
+	own.written++
+	h.writer[r.Name] = own
+}
+
+func (t *tenure) String() string {
+	return fmt.Sprintf("%s token %d of client %d, live %.3f to %.3f", t.Name, t.Token, t.pid, t.Granted.Seconds(), t.Live.Seconds())
+}
+
+func (h *history) begin(i *incident) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	i.from, h.incidents = now(), append(h.incidents, i)
+}
+
+func (h *history) end(i *incident) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	i.to = now()
+}
+
+func (h *history) leases() int {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return len(h.tenures)
+}
+
+func (h *history) byToken() []*tenure {
+	return slices.SortedFunc(maps.Values(h.tenures), func(a, b *tenure) int {
+		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Token, b.Token), cmp.Compare(a.Granted, b.Granted))
+	})
+}
+
+// A verdict counts what was allowed, and lists what was not.
+type verdict struct {
+	leases, overlaps, refusedWrites int
+	violations                      []string
+}
+
+// judge checks that, in the order of their tokens, each lease was over before
+// the next began. That is exclusion, rising tokens and "told first" in one.
+func (h *history) judge() verdict {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	tenures := h.byToken()
+	v := verdict{leases: len(tenures), violations: slices.Clone(h.failures)}
+	var newer *tenure // of those with greater tokens, the first to be granted
+	for i, t := range slices.Backward(tenures) {
+		v.refusedWrites += t.refused
+		if newer != nil && newer.Name != t.Name {
+			newer = nil
+		}
+		switch {
+		case t.Token <= 0 || newer != nil && t.Token == tenures[i+1].Token:
+			v.violations = append(v.violations, fmt.Sprintf("token: %v is not the only one", t))
+		case newer == nil || t.Live < newer.Granted:
+		case t.Asked > newer.Granted:
+			v.violations = append(v.violations, fmt.Sprintf("token: %v was asked for after %v", t, newer))
+		case h.inWindow(t, newer):
+			v.overlaps++
+		default:
+			v.violations = append(v.violations, fmt.Sprintf("overlap: %v and %v", t, newer))
+		}
+		if newer == nil || t.Granted < newer.Granted {
+			newer = t
+		}
+	}
+	return v
+}
+
+// inWindow reports whether a fault let the store drop stale's lock, and stale found out within a TTL.
+func (h *history) inWindow(stale, newer *tenure) bool {
+	return slices.ContainsFunc(h.incidents, func(i *incident) bool {
+		recovered := cmp.Or(i.to, now())
+		return i.opensWindow && (i.pid == 0 || i.pid == stale.pid) &&
+			i.from < newer.Granted && stale.Asked < recovered && stale.Live < max(newer.Granted, recovered)+h.ttl
+	})
+}
+
+// lastLive says when a lease on name was last seen live, and whose it was. A pid other than 0 looks at that client alone.
+func (h *history) lastLive(name string, pid int) (at time.Duration, holder int) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, t := range h.tenures {
+		if t.Name == name && (pid == 0 || t.pid == pid) && t.Live > at {
+			at, holder = t.Live, t.pid
+		}
+	}
+	return at, holder
+}
+
+func (h *history) timeline() string {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	var lines []string
+	add := func(at time.Duration, text string) {
+		lines = append(lines, fmt.Sprintf("%12.3f %s\n", at.Seconds(), text))
+	}
+	for _, t := range h.tenures {
+		add(t.Granted, fmt.Sprintf("    %v, asked %.3f, %d writes, %d refused", t, t.Asked.Seconds(), t.written, t.refused))
+	}
+	for _, i := range h.incidents {
+		if add(i.from, "FAULT "+i.what); i.to != 0 {
+			add(i.to, "HEALED "+i.what)
+		}
+	}
+	slices.Sort(lines)
+	return strings.Join(lines, "")
+}
+
+func TestJudgeExcusesOnlyWhatAWindowExplains(t *testing.T) {
+	type lease struct {
+		pid                  int
+		token                int64
+		asked, granted, live time.Duration
+	}
+	overlapping := []lease{{1, 1, 10, 11, 30}, {2, 2, 10, 20, 40}}
+	for name, c := range map[string]struct {
+		leases []lease
+		fault  incident
+		want   string
+	}{
+		"in turn":               {[]lease{{1, 1, 10, 11, 19}, {2, 2, 10, 20, 40}}, incident{}, ""},
+		"in a window":           {overlapping, incident{from: 15, to: 25, opensWindow: true}, ""},
+		"a fault with none":     {overlapping, incident{from: 15, to: 25}, "overlap"},
+		"a window long closed":  {overlapping, incident{from: 1, to: 5, opensWindow: true}, "overlap"},
+		"a window not yet open": {overlapping, incident{from: 21, to: 25, opensWindow: true}, "overlap"},
+		"another's window":      {overlapping, incident{from: 15, to: 25, opensWindow: true, pid: 2}, "overlap"},
+		"never told":            {[]lease{{1, 1, 10, 11, 90}, {2, 2, 10, 20, 40}}, incident{from: 15, to: 25, opensWindow: true}, "overlap"},
+		"a falling token":       {[]lease{{1, 2, 10, 11, 19}, {2, 1, 20, 21, 22}}, incident{from: 15, to: 25, opensWindow: true}, "token"},
+		"one token twice":       {[]lease{{1, 1, 10, 11, 19}, {2, 1, 10, 20, 22}}, incident{}, "token"},
+	} {
+		h := newHistory(10)
+		h.incidents = []*incident{&c.fault}
+		for _, l := range c.leases {
+			h.write(l.pid, report{Name: "job", Token: l.token, Asked: l.asked, Granted: l.granted, Live: l.live})
+		}
+		if got, _, _ := strings.Cut(strings.Join(h.judge().violations, ""), ":"); got != c.want {
+			t.Errorf("%s: got %q, want %q", name, got, c.want)
+		}
+	}
+}

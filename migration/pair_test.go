@@ -1,0 +1,83 @@
+package migration
+
+import (
+	"bufio"
+	"context"
+	"io"
+	"os"
+	"os/exec"
+	"testing"
+	"time"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/locktest"
+)
+
+// observation is how long a waiter is watched, to see that it stays out.
+const observation = time.Second
+
+// An oldClient waits for its lock, and returns how to release it.
+type oldClient func(ctx context.Context) (unlock func() error, err error)
+
+// excludeEachOther passes the lock from the old client to locker, and back.
+func excludeEachOther(t *testing.T, old oldClient, locker *distlock.Locker, name string) {
+	t.Helper()
+	ctx := locktest.Within(t, 2*locktest.Patience)
+	t.Run("OldHoldsFirst", func(t *testing.T) {
+		unlock := locktest.Succeeds(old(ctx))(t)
+		locktest.Refused(t, locker, name)
+		waiter := locktest.Start(ctx, locker, name)
+		select {
+		case got := <-waiter:
+			t.Fatalf("while the old client holds: %+v", got)
+		case <-time.After(observation):
+		}
+		locktest.Must(t, unlock())
+		locktest.Must(t, locktest.Granted(t, waiter, 2*time.Second).Unlock(ctx))
+	})
+	t.Run("NewHoldsFirst", func(t *testing.T) {
+		lease := locktest.Lock(t, locker, name)
+		done := make(chan error, 1)
+		go func() {
+			unlock, err := old(ctx)
+			if err == nil {
+				err = unlock()
+			}
+			done <- err
+		}()
+		locktest.Lasts(t, lease, 3*observation) // a Java client has to start first
+		if len(done) > 0 {
+			t.Fatalf("the old client stopped waiting: %v", <-done)
+		}
+		locktest.Must(t, lease.Unlock(ctx))
+		locktest.Must(t, <-done)
+		locktest.Cycle(t, locker, name)
+	})
+}
+
+// program is an old client that prints "held" once it has the lock, and releases it when its input ends.
+func program(input string, arguments ...string) oldClient {
+	return func(ctx context.Context) (func() error, error) {
+		command := exec.CommandContext(ctx, arguments[0], arguments[1:]...)
+		command.Env, command.Stderr = append(os.Environ(), "ETCDCTL_API=3"), os.Stderr
+		stdin, err := command.StdinPipe()
+		if err != nil {
+			return nil, err
+		}
+		stdout, err := command.StdoutPipe()
+		if err != nil {
+			return nil, err
+		}
+		if err := command.Start(); err != nil {
+			return nil, err
+		}
+		_, _ = io.WriteString(stdin, input)
+		for lines := bufio.NewScanner(stdout); lines.Scan(); {
+			if lines.Text() == "held" {
+				return func() error { _ = stdin.Close(); return command.Wait() }, nil
+			}
+		}
+		_ = command.Wait()
+		return nil, io.ErrUnexpectedEOF
+	}
+}
