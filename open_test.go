@@ -45,14 +45,14 @@ func TestURLAndOptionsConfigureTheDriver(t *testing.T) {
 
 func TestOpenExplains(t *testing.T) {
 	const user = "me:" + locktest.Secret
-	locktest.OpenFails(t, "", "empty")
-	locktest.OpenFails(t, user+"@localhost:6379", "scheme")
-	locktest.OpenFails(t, "reddis://"+user+"@host", `"reddis"`, "redis+cluster", "echo")
-	locktest.OpenFails(t, "etcd://"+user+"@host", `import _ "github.com/distlock/distlock/etcdlock"`)
-	locktest.OpenFails(t, "echo://"+user+"@host?ttl=30", "30s", "30ms")
-	locktest.OpenFails(t, "echo://?ttl=-1s", "100ms")
-	locktest.OpenFails(t, "echo://?ttl=1s&TTL=2s", "twice")
-	locktest.OpenFails(t, "echo://me:1/"+locktest.Secret+"@host", "%2F")
+	_ = locktest.OpenFails(t, "", "empty")
+	_ = locktest.OpenFails(t, user+"@localhost:6379", "scheme")
+	_ = locktest.OpenFails(t, "reddis://"+user+"@host", `"reddis"`, "redis+cluster", "echo")
+	_ = locktest.OpenFails(t, "etcd://"+user+"@host", `import _ "github.com/distlock/distlock/etcdlock"`)
+	_ = locktest.OpenFails(t, "echo://"+user+"@host?ttl=30", "30s", "30ms")
+	_ = locktest.OpenFails(t, "echo://?ttl=-1s", "100ms")
+	_ = locktest.OpenFails(t, "echo://?ttl=1s&TTL=2s", "twice")
+	_ = locktest.OpenFails(t, "echo://me:1/"+locktest.Secret+"@host", "%2F")
 }
 
 func TestOpenGivesUpOnASilentStore(t *testing.T) {

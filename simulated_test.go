@@ -42,12 +42,12 @@ func newSimulation() *simulation {
 	return &simulation{lines: map[string][]*simulatedClaim{}, calls: map[string]int{}}
 }
 
-func (s *simulation) open(t *testing.T, options ...distlock.Option) *distlock.Locker {
+func (s *simulation) open(t *testing.T) *distlock.Locker {
 	t.Helper()
 	s.lockers++
 	locker, err := distlock.New(t.Context(), func(context.Context, driver.Config) (driver.Driver, error) {
 		return simulatedDriver{s, s.lockers}, nil
-	}, options...)
+	})
 	must(t, err)
 	t.Cleanup(func() { _ = locker.Close() })
 	return locker

@@ -76,8 +76,8 @@ type Request struct {
 	Listener Listener
 }
 
-// A Listener's methods return at once and may be called from any goroutine, at
-// any time, also during the call that they concern.
+// A Listener hears from the store. Its methods return at once and may be called
+// from any goroutine, at any time, also during the call that they concern.
 type Listener interface {
 	// Wake asks for an early Try if the claim waits, or an early Renew if it
 	// holds. A needless call costs one request.

@@ -70,11 +70,11 @@ func TestTokensRiseWhenTheCounterIsLostOrAheadOfTheClock(t *testing.T) {
 func TestOpenExplains(t *testing.T) {
 	dir := t.TempDir()
 	locktest.Must(t, os.WriteFile(filepath.Join(dir, ".distlock-sequence"), []byte("12\r\n"), 0o600))
-	locktest.OpenFails(t, "file://", "three slashes")
-	locktest.OpenFails(t, "file://tmp/locks", "three slashes")
-	locktest.OpenFails(t, "file://"+dir+"/.distlock-sequence", "writable")
-	locktest.OpenFails(t, "file://"+dir+"?tll=1s", `"tll"`, "ttl")
-	locktest.OpenFails(t, "file://"+dir+"?prefix=", "damaged", "remove it")
+	_ = locktest.OpenFails(t, "file://", "three slashes")
+	_ = locktest.OpenFails(t, "file://tmp/locks", "three slashes")
+	_ = locktest.OpenFails(t, "file://"+dir+"/.distlock-sequence", "writable")
+	_ = locktest.OpenFails(t, "file://"+dir+"?tll=1s", `"tll"`, "ttl")
+	_ = locktest.OpenFails(t, "file://"+dir+"?prefix=", "damaged", "remove it")
 }
 
 func TestSpellingsOfOneDirectory(t *testing.T) {

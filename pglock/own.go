@@ -55,7 +55,8 @@ func (c *claim) tryOwn(ctx context.Context, queue bool) (driver.Status, error) {
 func (c *claim) sendAttempt(blocks bool) {
 	own := &c.own
 	var statements []statement
-	if c.store.rowLocks {
+	switch {
+	case c.store.rowLocks:
 		if own.dirty {
 			statements = append(statements, rollback)
 		}
@@ -65,9 +66,9 @@ func (c *claim) sendAttempt(blocks bool) {
 		} else {
 			statements = append(statements, insertRow, takeRow, ping)
 		}
-	} else if own.dirty {
+	case own.dirty:
 		statements = own.session.guarded(unlockAll, awaitKey, drawToken)
-	} else {
+	default:
 		statements = own.session.guarded(awaitKey, drawToken)
 	}
 	var answered func(*exchange)

@@ -52,10 +52,10 @@ func lockRow(ifLocked string) string {
 
 // leaseSettings makes the server end a session that is silent for just over a TTL, and
 // never sooner, whatever the role's own settings are.
-func leaseSettings(ttl time.Duration, serverVersion int, local bool, more ...string) statement {
+func leaseSettings(ttl time.Duration, serverVersion int, local bool, values ...string) statement {
 	// Frozen waiters must all have timed out when the first of them is ended, or each would cost a TTL.
 	millis := (ttl + 250*time.Millisecond).Milliseconds()
-	values := append(more, "statement_timeout=0",
+	values = append(values, "statement_timeout=0",
 		fmt.Sprint("lock_timeout=", ttl.Milliseconds()),
 		fmt.Sprint("idle_session_timeout=", millis),
 		fmt.Sprint("idle_in_transaction_session_timeout=", millis),

@@ -64,7 +64,7 @@ func TestFailoverDropsNoLockThatReplicasAcknowledged(t *testing.T) {
 	defer func() { _ = relay.Close() }()
 	go replication.Serve(relay, primary.Address)
 	host, port, _ := net.SplitHostPort(relay.Addr().String())
-	locktest.Must(t, promoted.SlaveOf(ctx, host, port).Err())
+	locktest.Must(t, promoted.ReplicaOf(ctx, host, port).Err())
 
 	careful, hasty := locktest.Open(t, "redis://"+primary.Address+"?replicas=1&ttl=10s"), locktest.Open(t, "redis://"+primary.Address+"?ttl=2s")
 	locktest.Lock(t, careful, "acknowledged")
@@ -74,7 +74,7 @@ func TestFailoverDropsNoLockThatReplicasAcknowledged(t *testing.T) {
 	}
 	dropped := locktest.Lock(t, hasty, "unreplicated")
 	primary.Kill()
-	locktest.Must(t, promoted.SlaveOf(ctx, "NO", "ONE").Err())
+	locktest.Must(t, promoted.ReplicaOf(ctx, "NO", "ONE").Err())
 
 	successor := locktest.Open(t, "redis://"+replica.Address)
 	locktest.Refused(t, successor, "acknowledged")

@@ -167,9 +167,7 @@ func (c *client) hold(ctx context.Context, lease *distlock.Lease, write report, 
 func (c *client) say(r report) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.reports.Encode(r) != nil {
-		os.Exit(1) // the parent is gone
-	}
+	_ = c.reports.Encode(r) // if the parent is gone, SIGPIPE ends the process
 }
 
 func (c *client) dial(ctx context.Context, network, address string) (conn net.Conn, err error) {

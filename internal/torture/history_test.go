@@ -3,7 +3,6 @@ package torture
 import (
 	"cmp"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"sync"
@@ -40,13 +39,15 @@ type history struct {
 
 	mu        sync.Mutex
 	tenures   map[tenureKey]*tenure
+	all       []*tenure
 	incidents []*incident
 	failures  []string
-	writer    map[string]*tenure // of each name's newest accepted write
+	writer    map[string]*tenure    // of each name's newest accepted write
+	latest    map[tenureKey]*tenure // by name, and by name and client
 }
 
 func newHistory(ttl time.Duration) *history {
-	return &history{ttl: ttl, tenures: map[tenureKey]*tenure{}, writer: map[string]*tenure{}}
+	return &history{ttl: ttl, tenures: map[tenureKey]*tenure{}, writer: map[string]*tenure{}, latest: map[tenureKey]*tenure{}}
 }
 
 // write is the resource: it refuses a token that is older than the newest it has seen.
@@ -61,9 +62,10 @@ func (h *history) write(pid int, r report) {
 	own := h.tenures[key]
 	if own == nil {
 		own = &tenure{pid: pid}
-		h.tenures[key] = own
+		h.tenures[key], h.all = own, append(h.all, own)
 	}
 	own.report = r
+	h.latest[tenureKey{name: r.Name}], h.latest[tenureKey{pid: pid, name: r.Name}] = own, own
 	last := h.writer[r.Name]
 	if last != nil && r.Token < last.Token {
 		own.refused++
@@ -98,12 +100,6 @@ func (h *history) leases() int {
 	return len(h.tenures)
 }
 
-func (h *history) byToken() []*tenure {
-	return slices.SortedFunc(maps.Values(h.tenures), func(a, b *tenure) int {
-		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Token, b.Token), cmp.Compare(a.Granted, b.Granted))
-	})
-}
-
 // A verdict counts what was allowed, and lists what was not.
 type verdict struct {
 	leases, overlaps, refusedWrites int
@@ -115,7 +111,8 @@ type verdict struct {
 func (h *history) judge() verdict {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	tenures := h.byToken()
+	tenures := h.all // nearly in order already
+	slices.SortStableFunc(tenures, func(a, b *tenure) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Token, b.Token)) })
 	v := verdict{leases: len(tenures), violations: slices.Clone(h.failures)}
 	var newer *tenure // of those with greater tokens, the first to be granted
 	for i, t := range slices.Backward(tenures) {
@@ -154,12 +151,10 @@ func (h *history) inWindow(stale, newer *tenure) bool {
 func (h *history) lastLive(name string, pid int) (at time.Duration, holder int) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	for _, t := range h.tenures {
-		if t.Name == name && (pid == 0 || t.pid == pid) && t.Live > at {
-			at, holder = t.Live, t.pid
-		}
+	if t := h.latest[tenureKey{pid: pid, name: name}]; t != nil {
+		return t.Live, t.pid
 	}
-	return at, holder
+	return 0, 0
 }
 
 func (h *history) timeline() string {

@@ -2,6 +2,7 @@ package torture
 
 import (
 	"context"
+	"fmt"
 	"net"
 	"slices"
 	"strings"
@@ -94,10 +95,14 @@ func redisCluster(t *testing.T) topology {
 	t.Cleanup(func() { _ = client.Close() })
 	slot := int(client.ClusterKeySlot(ctx, "distlock:"+slowName).Val())
 	shard := func() (members []*testserver.Server) { // the slot's primary first
-		for _, owned := range locktest.Succeeds(nodes[servers[0]].ClusterSlots(ctx).Result())(t) {
+		for _, owned := range locktest.Succeeds(nodes[servers[0]].ClusterShards(ctx).Result())(t) {
+			if !slices.ContainsFunc(owned.Slots, func(r redis.SlotRange) bool { return r.Start <= int64(slot) && int64(slot) <= r.End }) {
+				continue
+			}
 			for _, node := range owned.Nodes {
-				if owned.Start <= slot && slot <= owned.End {
-					members = append(members, find(servers, func(s *testserver.Server) bool { return s.Address == node.Addr }))
+				members = append(members, find(servers, func(s *testserver.Server) bool { return s.Address == fmt.Sprint(node.IP, ":", node.Port) }))
+				if node.Role == "master" {
+					slices.Reverse(members)
 				}
 			}
 		}

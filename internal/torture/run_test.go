@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -35,9 +36,10 @@ type run struct {
 
 // A process is the parent's handle on a client.
 type process struct {
-	command *exec.Cmd
-	orders  io.WriteCloser
-	exited  chan error
+	command   *exec.Cmd
+	orders    io.WriteCloser
+	exited    chan error
+	dismissed atomic.Bool // its end is expected
 }
 
 func (p *process) pid() int { return p.command.Process.Pid }
@@ -54,12 +56,18 @@ func (r *run) spawn() *process {
 		for next := (report{}); reports.Decode(&next) == nil; next = (report{}) {
 			r.write(p.pid(), next)
 		}
-		p.exited <- command.Wait()
+		err := command.Wait()
+		if !p.dismissed.Load() {
+			r.write(p.pid(), report{Failure: fmt.Sprint("it exited: ", command.ProcessState)})
+		}
+		p.exited <- err
 	}()
 	return p
 }
 
-func (r *run) tell(p *process, next order) { locktest.Must(r, json.NewEncoder(p.orders).Encode(next)) }
+func (r *run) tell(p *process, next order) {
+	_ = json.NewEncoder(p.orders).Encode(next) // a client that is gone has been reported
+}
 
 // torture injects that many faults, or stops at the first violation.
 func torture(t *testing.T, on topology, seed uint64, faults int, patience time.Duration) (*run, verdict) {
@@ -68,16 +76,18 @@ func torture(t *testing.T, on topology, seed uint64, faults int, patience time.D
 		r.clients[i] = r.spawn()
 	}
 	r.awaitProgress()
-	for done := 0; done < faults && len(r.stalls)+len(r.judge().violations) == 0; {
+	for done := 0; done < faults && r.clean(); {
 		done += r.round()
 	}
-	if len(r.stalls)+len(r.judge().violations) == 0 {
+	if r.clean() {
 		r.windUp()
 	}
 	v := r.judge()
 	v.violations = append(v.violations, r.stalls...)
 	return r, v
 }
+
+func (r *run) clean() bool { return len(r.stalls) == 0 && len(r.judge().violations) == 0 }
 
 // round injects a fault into a client, a server or both, heals it, and waits for progress.
 func (r *run) round() (injected int) {
@@ -136,6 +146,7 @@ func (r *run) clientFault() fault {
 	f.inject = func() func() {
 		switch verb {
 		case "kill":
+			victim.dismissed.Store(true)
 			locktest.Must(r, victim.command.Process.Kill())
 			r.clients[index] = r.spawn()
 			return func() {}
@@ -177,6 +188,7 @@ func (r *run) windUp() {
 		r.await("no claim is left on "+name, func() bool { claims, err := r.Claims(r.Context(), "distlock", name); return err == nil && claims == 0 })
 	}
 	for _, p := range r.clients {
+		p.dismissed.Store(true)
 		locktest.Must(r, p.orders.Close())
 		r.await("the client exits", func() bool { return len(p.exited) > 0 })
 		if len(p.exited) > 0 {

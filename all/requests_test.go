@@ -1,0 +1,88 @@
+package all_test
+
+import (
+	"context"
+	"fmt"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/harness"
+	"github.com/distlock/distlock/internal/locktest"
+)
+
+// counted returns a Locker whose heartbeats are too rare to count, and the number of its round trips so far.
+func counted(t *testing.T, store harness.Store) (*distlock.Locker, func() int) {
+	locker, link := locktest.OpenLinked(t, store.URL, distlock.WithTTL(time.Minute))
+	locktest.Cycle(t, locker, "job") // connects, and loads scripts
+	locktest.Cycle(t, locker, "job") // keeps ZooKeeper's parent
+	if strings.HasPrefix(store.URL, "etcd") {
+		return locker, store.Server.Requests // HTTP/2 sends frames of its own
+	}
+	return locker, link.Requests
+}
+
+func TestRoundTrips(t *testing.T) {
+	harness.OnEachStore(t, func(t *testing.T, store harness.Store) {
+		perCycle := 2
+		if strings.HasPrefix(store.URL, "zk") {
+			perCycle = 3
+		}
+		t.Run("LoneCaller", func(t *testing.T) {
+			const cycles = 20
+			locker, requests := counted(t, store)
+			before := requests()
+			for range cycles {
+				locktest.Cycle(t, locker, "job")
+			}
+			if sent := requests() - before; sent != cycles*perCycle {
+				t.Errorf("%d round trips for %d cycles", sent, cycles)
+			}
+		})
+		t.Run("TenThousandWaitersSendNothingMoreThanOne", func(t *testing.T) {
+			locker, requests := counted(t, store)
+			lease := locktest.Lock(t, locktest.Open(t, store.URL, distlock.WithTTL(time.Minute)), "job")
+			ctx, cancel := context.WithCancel(t.Context())
+			var waiting sync.WaitGroup
+			defer waiting.Wait()
+			defer cancel()
+			wait := func() { _, _ = locker.Mutex("job").Lock(ctx) }
+			waiting.Go(wait)
+			locktest.Claims(t, store.Claims, "job", 2)
+			locktest.Lasts(t, lease, time.Second) // the watches start
+			before := requests()
+			for range 10000 {
+				waiting.Go(wait)
+			}
+			locktest.Lasts(t, lease, time.Second)
+			if sent := requests() - before; sent != 0 {
+				t.Errorf("%d requests", sent)
+			}
+		})
+	})
+}
+
+func TestConcurrentRequestsShareRoundTrips(t *testing.T) {
+	harness.OnEachStore(t, func(t *testing.T, store harness.Store) {
+		if strings.HasPrefix(store.URL, "zk") || strings.HasSuffix(store.URL, "mode=row") {
+			return // these have a request, or a connection, for each lock
+		}
+		const callers = 64
+		locker, link := locktest.OpenLinked(t, store.URL, distlock.WithTTL(time.Minute))
+		locktest.Cycle(t, locker, "job")
+		link.Delay(100 * time.Millisecond)
+		before := link.Requests()
+		var results []<-chan locktest.Outcome
+		for i := range callers {
+			results = append(results, locktest.Start(t.Context(), locker, fmt.Sprint(i)))
+		}
+		for _, result := range results {
+			locktest.Granted(t, result, locktest.Patience)
+		}
+		if sent := link.Requests() - before; sent > callers/4 {
+			t.Errorf("%d writes for %d callers", sent, callers)
+		}
+	})
+}

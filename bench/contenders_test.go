@@ -1,0 +1,284 @@
+package bench
+
+import (
+	"context"
+	"errors"
+	"io"
+	"log"
+	"math"
+	"testing"
+	"time"
+
+	bsm "github.com/bsm/redislock"
+	"github.com/go-redsync/redsync/v4"
+	"github.com/go-redsync/redsync/v4/redis/goredis/v9"
+	"github.com/go-zookeeper/zk"
+	"github.com/jackc/pgx/v5"
+	"github.com/redis/go-redis/v9"
+	"github.com/redis/rueidis"
+	"github.com/redis/rueidis/rueidislock"
+	clientv3 "go.etcd.io/etcd/client/v3"
+	"go.etcd.io/etcd/client/v3/concurrency"
+	"go.uber.org/zap"
+
+	"github.com/distlock/distlock"
+	_ "github.com/distlock/distlock/all"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+)
+
+const (
+	ttl = 30 * time.Second
+	// retry is the pause of the peers that poll. Their defaults are 50 times slower.
+	retry = time.Millisecond
+)
+
+// A cycle takes a lock, calls work, and releases the lock.
+type cycle func(ctx context.Context, work func()) error
+
+// A client is one copy of a service. It gives each goroutine its cycle on the lock of that number.
+type client func(lock int) cycle
+
+// A contender connects to a server. What it opens is closed with t.
+type contender struct {
+	name    string
+	connect func(t testing.TB, address string) client
+}
+
+// A store is a server and those who lock on it.
+type store struct {
+	name  string
+	start func(testing.TB) *testserver.Server
+	url   func(address string) string
+	peers []contender
+	// floor makes two bare round trips, which are writes where a lock has to be.
+	floor contender
+}
+
+var stores = []store{
+	{
+		"Redis", func(t testing.TB) *testserver.Server { return testserver.Redis(t) },
+		func(address string) string { return "redis://" + address },
+		[]contender{{"redsync", connectRedsync}, {"bsm/redislock", connectBSM}, {"rueidislock", connectRueidis}}, contender{floorName, redisFloor},
+	},
+	{
+		"etcd", func(t testing.TB) *testserver.Server { return testserver.Etcd(t) },
+		func(address string) string { return "etcd://" + address },
+		[]contender{{"concurrency", connectConcurrency}}, contender{floorName, etcdFloor},
+	},
+	{
+		"ZooKeeper", func(t testing.TB) *testserver.Server { return testserver.ZooKeeper(t) },
+		func(address string) string { return "zk://" + address },
+		[]contender{{"zk.Lock", connectZKLock}}, contender{floorName, zooKeeperFloor},
+	},
+	{
+		"Postgres advisory", startPostgres, testserver.PostgresURL,
+		[]contender{{"pg_advisory_lock", pinned(advisoryCycle)}}, contender{floorName, pinned(pingCycle)},
+	},
+	{
+		"Postgres row", startPostgres, func(address string) string { return testserver.PostgresURL(address) + "&mode=row&max_conns=64" },
+		[]contender{{"FOR UPDATE", pinned(rowCycle)}}, contender{floorName, pinned(pingCycle)},
+	},
+}
+
+const ourName, floorName = "distlock", "two round trips"
+
+func lockName(lock int) string {
+	return "lock-" + string(rune('A'+lock/26)) + string(rune('A'+lock%26))
+}
+
+func (s store) ours() contender {
+	return contender{ourName, func(t testing.TB, address string) client {
+		locker := locktest.Open(t, s.url(address), distlock.WithTTL(ttl))
+		return func(lock int) cycle {
+			mutex := locker.Mutex(lockName(lock))
+			return func(ctx context.Context, work func()) error {
+				lease, err := mutex.Lock(ctx)
+				if err != nil {
+					return err
+				}
+				work()
+				return lease.Unlock(ctx)
+			}
+		}
+	}}
+}
+
+func redisClient(t testing.TB, address string) *redis.Client {
+	client := redis.NewClient(&redis.Options{Addr: address, PoolSize: 64})
+	t.Cleanup(func() { _ = client.Close() })
+	return client
+}
+
+func connectRedsync(t testing.TB, address string) client {
+	locks := redsync.New(goredis.NewPool(redisClient(t, address)))
+	return func(lock int) cycle {
+		mutex := locks.NewMutex("redsync:"+lockName(lock), redsync.WithExpiry(ttl), redsync.WithTries(math.MaxInt), redsync.WithRetryDelay(retry))
+		return func(ctx context.Context, work func()) error {
+			if err := mutex.LockContext(ctx); err != nil {
+				return err
+			}
+			work()
+			_, err := mutex.UnlockContext(ctx)
+			return err
+		}
+	}
+}
+
+func connectBSM(t testing.TB, address string) client {
+	locks, options := bsm.New(redisClient(t, address)), &bsm.Options{RetryStrategy: bsm.LinearBackoff(retry)}
+	return func(lock int) cycle {
+		name := "bsm:" + lockName(lock)
+		return func(ctx context.Context, work func()) error {
+			held, err := locks.Obtain(ctx, name, ttl, options)
+			if err != nil {
+				return err
+			}
+			work()
+			return held.Release(ctx)
+		}
+	}
+}
+
+func connectRueidis(t testing.TB, address string) client {
+	locks := locktest.Succeeds(rueidislock.NewLocker(rueidislock.LockerOption{
+		ClientOption: rueidis.ClientOption{InitAddress: []string{address}, ForceSingleClient: true},
+		KeyMajority:  1, KeyValidity: ttl, NoLoopTracking: true, TryNextAfter: 5 * time.Second,
+	}))(t)
+	t.Cleanup(locks.Close)
+	return func(lock int) cycle {
+		name := lockName(lock)
+		return func(ctx context.Context, work func()) error {
+			_, release, err := locks.WithContext(ctx, name)
+			if err != nil {
+				return err
+			}
+			work()
+			release()
+			return nil
+		}
+	}
+}
+
+func redisFloor(t testing.TB, address string) client {
+	conn := redisClient(t, address)
+	return func(int) cycle {
+		return func(ctx context.Context, work func()) error {
+			defer work()
+			return errors.Join(conn.Ping(ctx).Err(), conn.Ping(ctx).Err())
+		}
+	}
+}
+
+func etcdClient(t testing.TB, address string) *clientv3.Client {
+	conn := locktest.Succeeds(clientv3.New(clientv3.Config{Endpoints: []string{address}, Logger: zap.NewNop()}))(t)
+	t.Cleanup(func() { _ = conn.Close() })
+	return conn
+}
+
+func connectConcurrency(t testing.TB, address string) client {
+	conn := etcdClient(t, address)
+	return func(lock int) cycle {
+		// Two mutexes on one session would both hold.
+		session := locktest.Succeeds(concurrency.NewSession(conn, concurrency.WithTTL(int(ttl.Seconds()))))(t)
+		t.Cleanup(func() { _ = session.Close() })
+		mutex := concurrency.NewMutex(session, "/peer/"+lockName(lock))
+		return func(ctx context.Context, work func()) error {
+			if err := mutex.Lock(ctx); err != nil {
+				return err
+			}
+			work()
+			return mutex.Unlock(ctx)
+		}
+	}
+}
+
+func etcdFloor(t testing.TB, address string) client {
+	conn := etcdClient(t, address)
+	return func(int) cycle {
+		return func(ctx context.Context, work func()) error {
+			_, putErr := conn.Put(ctx, "floor", "")
+			work()
+			_, deleteErr := conn.Delete(ctx, "floor")
+			return errors.Join(putErr, deleteErr)
+		}
+	}
+}
+
+func zooKeeperClient(t testing.TB, address string) *zk.Conn {
+	conn, _, err := zk.Connect([]string{address}, ttl, zk.WithLogger(log.New(io.Discard, "", 0)))
+	locktest.Must(t, err)
+	t.Cleanup(conn.Close)
+	return conn
+}
+
+func connectZKLock(t testing.TB, address string) client {
+	conn := zooKeeperClient(t, address)
+	return func(lock int) cycle {
+		mutex := zk.NewLock(conn, "/peer/"+lockName(lock), zk.WorldACL(zk.PermAll))
+		return func(_ context.Context, work func()) error {
+			if err := mutex.Lock(); err != nil {
+				return err
+			}
+			work()
+			return mutex.Unlock()
+		}
+	}
+}
+
+func zooKeeperFloor(t testing.TB, address string) client {
+	conn := zooKeeperClient(t, address)
+	return func(int) cycle {
+		return func(_ context.Context, work func()) error {
+			_, err := conn.Create("/floor", nil, zk.FlagEphemeral, zk.WorldACL(zk.PermAll))
+			work()
+			return errors.Join(err, conn.Delete("/floor", -1))
+		}
+	}
+}
+
+func startPostgres(t testing.TB) *testserver.Server {
+	server := testserver.Postgres(t, "max_locks_per_transaction=128")
+	pool := testserver.PostgresPool(t, server)
+	defer pool.Close()
+	locktest.Succeeds(pool.Exec(context.Background(), "CREATE TABLE locks (id int PRIMARY KEY); INSERT INTO locks SELECT generate_series(0, 63)"))(t)
+	return server
+}
+
+// pinned gives each goroutine a connection of its own.
+func pinned(run func(ctx context.Context, conn *pgx.Conn, lock int, work func()) error) func(testing.TB, string) client {
+	return func(t testing.TB, address string) client {
+		return func(lock int) cycle {
+			conn := locktest.Succeeds(pgx.Connect(context.Background(), testserver.PostgresURL(address)))(t)
+			t.Cleanup(func() { _ = conn.Close(context.Background()) })
+			return func(ctx context.Context, work func()) error { return run(ctx, conn, lock, work) }
+		}
+	}
+}
+
+func advisoryCycle(ctx context.Context, conn *pgx.Conn, lock int, work func()) error {
+	if _, err := conn.Exec(ctx, "SELECT pg_advisory_lock($1)", lock); err != nil {
+		return err
+	}
+	work()
+	_, err := conn.Exec(ctx, "SELECT pg_advisory_unlock($1)", lock)
+	return err
+}
+
+// rowCycle is the fastest form: the row exists, BEGIN shares a round trip, and nothing waits for the disk.
+func rowCycle(ctx context.Context, conn *pgx.Conn, lock int, work func()) error {
+	var batch pgx.Batch
+	batch.Queue("BEGIN")
+	batch.Queue("SELECT FROM locks WHERE id = $1 FOR UPDATE", lock)
+	if err := conn.SendBatch(ctx, &batch).Close(); err != nil {
+		return err
+	}
+	work()
+	_, err := conn.Exec(ctx, "ROLLBACK")
+	return err
+}
+
+func pingCycle(ctx context.Context, conn *pgx.Conn, _ int, work func()) error {
+	defer work()
+	return errors.Join(conn.Ping(ctx), conn.Ping(ctx))
+}

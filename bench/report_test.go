@@ -1,0 +1,109 @@
+package bench
+
+import (
+	"fmt"
+	"math"
+	"os"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/distlock/distlock/internal/locktest"
+)
+
+const page, chart = "../docs/performance.md", "../docs/performance.svg"
+
+// rounded keeps two significant digits, which is all that these measurements have.
+func rounded(value float64) string {
+	kept, _ := strconv.ParseFloat(strconv.FormatFloat(value, 'g', 2, 64), 64)
+	return strconv.FormatFloat(kept, 'f', -1, 64)
+}
+
+func grouped(value float64) string {
+	digits := strconv.FormatFloat(value, 'f', 0, 64)
+	for at := len(digits) - 3; at > 0; at -= 3 {
+		digits = digits[:at] + "," + digits[at:]
+	}
+	return digits
+}
+
+func short(d time.Duration) string {
+	if d < time.Millisecond {
+		return rounded(d.Seconds()*1e6) + " µs"
+	}
+	return rounded(d.Seconds()*1e3) + " ms"
+}
+
+func (r result) ratioText() string {
+	return fmt.Sprintf("%s× (%s–%s)", rounded(r.ratio), rounded(r.lowest), rounded(r.highest))
+}
+
+func (s series) waitText() string {
+	return short(median(s, func(x sample) time.Duration { return x.p50 })) + ", " + short(median(s, func(x sample) time.Duration { return x.p99 }))
+}
+
+func (s series) requestsText() string {
+	return rounded(median(s, func(x sample) float64 { return x.requestsPerCycle }))
+}
+
+func (s series) sharesText() string {
+	return fmt.Sprintf("%.0f%%", 100*median(s, func(x sample) float64 { return x.unevenness }))
+}
+
+func speedTable(results []result) string {
+	var table strings.Builder
+	table.WriteString("| Workload | Ratio (range) | Fastest peer | Cycles/s | Wait p50, p99 | Requests a cycle | Shares within |\n|---|---|---|---|---|---|---|\n")
+	for _, r := range results {
+		if r.floor.samples != nil {
+			fmt.Fprintf(&table, "| **%s** | | *%s* | *%s* | | | |\n", r.store, r.floor.name, grouped(r.floor.perSecond()))
+		}
+		shares := ""
+		if r.workload.clients > 1 {
+			shares = r.ours.sharesText() + " / " + r.fastest.sharesText()
+		}
+		fmt.Fprintf(&table, "| %s | %s | %s | %s / %s | %s / %s | %s / %s | %s |\n", r.workload.title, r.ratioText(), r.fastest.name,
+			grouped(r.ours.perSecond()), grouped(r.fastest.perSecond()), r.ours.waitText(), r.fastest.waitText(),
+			r.ours.requestsText(), r.fastest.requestsText(), shares)
+	}
+	return table.String()
+}
+
+// writeSection replaces what stands between two comments on the page.
+func writeSection(t testing.TB, name, text string) {
+	marker := "<!-- " + name + " -->\n"
+	parts := strings.Split(string(locktest.Succeeds(os.ReadFile(page))(t)), marker)
+	if len(parts) != 3 {
+		t.Fatalf("%s must have %q twice", page, marker)
+	}
+	parts[1] = "\n" + text + "\n"
+	locktest.Must(t, os.WriteFile(page, []byte(strings.Join(parts, marker)), 0o644))
+}
+
+// writeChart draws each ratio as a bar from 1×, on a scale of powers, so that a loss is as long as the same gain.
+func writeChart(t testing.TB, results []result) {
+	const width, rowHeight, top = 860, 17, 44
+	x := func(ratio float64) float64 { return 400 + 46*math.Log2(ratio) }
+	height := top + rowHeight*(len(results)+len(stores)) + 10
+	var svg strings.Builder
+	fmt.Fprintf(&svg, `<svg xmlns="http://www.w3.org/2000/svg" width="%d" height="%d" font-family="sans-serif" font-size="12">`+"\n", width, height)
+	svg.WriteString(`<rect width="100%" height="100%" fill="white"/><text x="10" y="18" font-weight="bold">Lock cycles a second, as a ratio to the fastest peer</text>` + "\n")
+	for _, tick := range []float64{0.25, 0.5, 1, 2, 4, 10, 30, 100, 300} {
+		fmt.Fprintf(&svg, `<path d="M%.0f %d V%d" stroke="#ddd"/><text x="%.0f" y="%d" text-anchor="middle">%v×</text>`+"\n", x(tick), top, height-10, x(tick), top-6, tick)
+	}
+	y := top
+	for _, r := range results {
+		if r.floor.samples != nil {
+			y += rowHeight
+			fmt.Fprintf(&svg, `<text x="10" y="%d" font-weight="bold">%s</text>`+"\n", y-4, r.store)
+		}
+		y += rowHeight
+		colour := "#2b7bba"
+		if r.ratio < 1 {
+			colour = "#d9541e"
+		}
+		fmt.Fprintf(&svg, `<text x="22" y="%d">%s</text><path d="M%.0f %d H%.1f" stroke="%s" stroke-width="11"/><path d="M%.1f %[4]d H%.1[8]f" stroke="black"/><text x="%.0f" y="%[1]d">%[10]s×</text>`+"\n",
+			y-4, r.workload.title, x(1), y-8, x(r.ratio), colour, x(r.lowest), x(r.highest), max(x(r.highest), x(1))+6, rounded(r.ratio))
+	}
+	locktest.Must(t, os.WriteFile(chart, []byte(svg.String()+"</svg>\n"), 0o644))
+}
