@@ -1,12 +1,11 @@
 # Test packages run one at a time: they start servers and measure time.
 TEST = DISTLOCK_TEST_STRICT=1 go test -race -p 1 -count=1 -timeout 20m
-MODULES = . migration
+MODULES = . migration bench
 
-.PHONY: test setup lint torture
+.PHONY: test setup lint torture bench
 
 test: setup
-	$(TEST) ./...
-	cd migration && $(TEST) ./...
+	for module in $(MODULES); do (cd $$module && $(TEST) ./...) || exit; done
 
 setup: bin/etcd
 	@sh internal/testserver/install.sh
@@ -19,6 +18,10 @@ TRIALS ?= 100
 SEED ?= 0
 torture: setup
 	$(TEST) -timeout 3h -v ./internal/torture -run 'TestTorture/$(ON)|TestToldFirst/$(ON)' -faults $(FAULTS) -trials $(TRIALS) -seed $(SEED)
+
+BENCH ?= .
+bench: setup
+	cd bench && DISTLOCK_TEST_STRICT=1 go test -timeout 2h -run '^$$' -bench '$(BENCH)' -benchtime 1x -update
 
 bin/etcd: tools/go.mod
 	go -C tools build -o ../$@ go.etcd.io/etcd/server/v3

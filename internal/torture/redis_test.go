@@ -76,12 +76,15 @@ func redisSentinel(t *testing.T) topology {
 	on.serverFaults = append(commonFaults(group.Nodes, func() *testserver.Server { return find(group.Nodes, nodes.says(ctx, "role:master")) }, redisWindows...),
 		func(*run) fault {
 			return fault{kind: "failover", target: "by a Sentinel", opensWindow: true, inject: func() func() {
-				old := find(group.Nodes, nodes.says(ctx, "role:master"))
 				locktest.Eventually(t, "the failover starts", func() bool {
 					return sentinels[group.Sentinels[0]].Do(ctx, "sentinel", "failover", testserver.SentinelMaster).Err() == nil
 				})
+				// Another Sentinel may undo the promotion, so only the attempt is sure to end.
 				return func() {
-					locktest.Eventually(t, "the failover ends", func() bool { return nodes.says(ctx, "role:slave")(old) })
+					locktest.Eventually(t, "the failover ends", func() bool {
+						state, err := sentinels[group.Sentinels[0]].Do(ctx, "sentinel", "master", testserver.SentinelMaster).Result()
+						return err == nil && !strings.Contains(fmt.Sprint(state), "failover_in_progress")
+					})
 				}
 			}}
 		})
