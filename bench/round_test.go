@@ -112,7 +112,7 @@ func (m *meter) loop(ctx context.Context, t testing.TB, lock int, run cycle, int
 	}
 	for !m.stopped.Load() {
 		asked = time.Now()
-		if err := run(ctx, work); err != nil {
+		if err := run(ctx, work); err != nil && ctx.Err() == nil {
 			t.Error(err)
 			return
 		}
@@ -129,9 +129,12 @@ func (s store) round(t testing.TB, server *testserver.Server, c contender, w wor
 	}
 	m, tallies := &meter{workload: w}, make([]tally, w.clients*w.goroutines)
 	var (
-		loops          []func()
-		warm, finished sync.WaitGroup
+		loops             []func()
+		allHold, finished sync.WaitGroup
 	)
+	allHold.Add(len(tallies))
+	all, abandon := context.WithCancel(context.Background())
+	defer abandon()
 	for range w.clients {
 		connected := c.connect(own, address)
 		for range w.goroutines {
@@ -140,13 +143,17 @@ func (s store) round(t testing.TB, server *testserver.Server, c contender, w wor
 				lock = len(loops)
 			}
 			run := connected(lock)
-			ctx, cancel := context.WithCancel(context.Background())
+			ctx, cancel := context.WithCancel(all)
 			own.Cleanup(cancel)
-			warm.Go(func() { _ = run(ctx, func() {}) }) // it connects; loop reports any failure
+			if w.ownNames { // all hold at once, so that every connection is made
+				finished.Go(func() { _ = run(ctx, func() { allHold.Done(); allHold.Wait() }) })
+			} else {
+				locktest.Must(t, run(ctx, func() {}))
+			}
 			loops = append(loops, func() { m.loop(ctx, t, lock, run, into) })
 		}
 	}
-	warm.Wait()
+	finished.Wait()
 	for _, loop := range loops {
 		finished.Go(loop)
 	}
@@ -157,6 +164,7 @@ func (s store) round(t testing.TB, server *testserver.Server, c contender, w wor
 	m.measuring.Store(false)
 	elapsed := time.Since(began)
 	m.stopped.Store(true)
+	defer time.AfterFunc(5*time.Second, abandon).Stop() // a peer can miss its last wake-up
 	finished.Wait()
 	own.close()
 	return summarise(t, w, tallies, elapsed, s.requests(t, server)-before)

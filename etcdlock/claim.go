@@ -2,7 +2,6 @@ package etcdlock
 
 import (
 	"context"
-	"fmt"
 	"sync"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
@@ -25,6 +24,8 @@ type claim struct {
 	held    bool
 	inDoubt bool // a put was never answered, and may land at any time
 
+	deleteInDoubt bool
+
 	mu       sync.Mutex
 	watch    *watch
 	released bool
@@ -46,7 +47,8 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 			return driver.Status{}, err
 		}
 		if current != c.lease { // the old one took its keys with it, and no put can use it
-			c.lease, c.key, c.created, c.inDoubt = current, fmt.Sprintf("%s%x-%s", c.directory, current.id, c.id), 0, false
+			s.keys.giveBack(c.key, false)
+			c.lease, c.key, c.created, c.inDoubt = current, s.keys.take(c.directory, current.id, c.id), 0, false
 		}
 		keys, revision, err := c.enqueueAndList(ctx, wait)
 		if leaseIsGone(err) {
@@ -111,21 +113,28 @@ func (c *claim) stillThere() clientv3.Cmp {
 
 func (c *claim) Release(ctx context.Context) error {
 	c.stopWatching(true)
-	if c.created == 0 && !c.inDoubt {
-		return nil
-	}
-	steps := []clientv3.Op{clientv3.OpDelete(c.key)}
-	t := &transaction{}
-	if c.inDoubt {
-		steps = append(steps, clientv3.OpPut(c.lease.fence, "", clientv3.WithLease(c.lease.id)))
-		t.joins = c.lease.fence
-	}
-	t.op = clientv3.OpTxn([]clientv3.Cmp{c.stillThere()}, steps, steps)
-	switch err := c.store.run(ctx, t); {
-	case err != nil && !leaseIsGone(err):
+	wasThere, err := c.deleteKey(ctx)
+	if err != nil && !leaseIsGone(err) {
+		c.deleteInDoubt = true
 		return c.store.classify(err)
-	case c.held && (err != nil || !t.reply.Succeeded):
+	}
+	c.store.keys.giveBack(c.key, c.inDoubt || c.deleteInDoubt)
+	if c.held && !wasThere {
 		return driver.ErrLost
 	}
 	return nil
+}
+
+func (c *claim) deleteKey(ctx context.Context) (wasThere bool, err error) {
+	t := &transaction{op: clientv3.OpDelete(c.key)}
+	if c.inDoubt {
+		steps := []clientv3.Op{t.op, clientv3.OpPut(c.lease.fence, "", clientv3.WithLease(c.lease.id))}
+		t.op, t.joins = clientv3.OpTxn([]clientv3.Cmp{c.stillThere()}, steps, steps), c.lease.fence
+	} else if c.created == 0 {
+		return false, nil
+	}
+	if err := c.store.run(ctx, t); err != nil {
+		return false, err
+	}
+	return t.reply.GetSucceeded() || t.deleted > 0, nil
 }

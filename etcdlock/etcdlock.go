@@ -47,6 +47,7 @@ type store struct {
 	tasks   tasks.Group
 	batcher batch.Batcher[*transaction]
 	leases  leases
+	keys    keyPool
 
 	revision       atomic.Int64 // the newest that a reply has shown
 	renewals       atomic.Int32 // in flight
@@ -62,6 +63,7 @@ func connect(ctx context.Context, client *clientv3.Client, config driver.Config,
 	if config.Prefix != "" {
 		s.root = strings.TrimSuffix(config.Prefix, "/") + "/"
 	}
+	s.keys.inUse = map[string]bool{}
 	s.life, s.endLife = context.WithCancel(context.Background())
 	s.batcher = batch.Batcher[*transaction]{Send: s.sendBatch, Inline: true, Limit: batchLimit, Patience: config.Timeout / 4, Tasks: &s.tasks}
 	s.leases.turn, s.leases.idleStream = make(chan struct{}, 1), make(chan *keepAliveStream, 1)

@@ -17,7 +17,8 @@ type transaction struct {
 	// a revision: their keys would tie, or etcd would refuse the repeated key.
 	joins string
 
-	reply    *pb.TxnResponse
+	reply    *pb.TxnResponse // nil if op is a plain delete
+	deleted  int64
 	revision int64
 	err      error
 }
@@ -55,6 +56,11 @@ func (s *store) sendBatch(ctx context.Context, batch []*transaction) {
 }
 
 func (s *store) sendAlone(ctx context.Context, t *transaction) {
+	if t.op.IsDelete() { // cheaper for the server than a transaction
+		response, err := s.client.Do(ctx, t.op)
+		t.deleted, t.err = (*pb.DeleteRangeResponse)(response.Del()).GetDeleted(), err
+		return
+	}
 	t.reply, t.err = s.exchange(ctx, t.op)
 	t.revision = t.reply.GetHeader().GetRevision()
 }
@@ -70,6 +76,7 @@ func (s *store) sendTogether(ctx context.Context, batch []*transaction) {
 		case err == nil:
 			// A later step of the batch may have changed what this one read.
 			t.reply, t.revision = reply.Responses[i].GetResponseTxn(), reply.Header.Revision-1
+			t.deleted = reply.Responses[i].GetResponseDeleteRange().GetDeleted()
 		case wasRefused(err):
 			s.sendAlone(ctx, t) // one step's fault must not fail the others
 		default:

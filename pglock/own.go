@@ -2,7 +2,6 @@ package pglock
 
 import (
 	"context"
-	"errors"
 	"strconv"
 	"time"
 
@@ -38,9 +37,16 @@ func (c *claim) tryOwn(ctx context.Context, queue bool) (driver.Status, error) {
 	}
 
 	answer := own.attempt
+	ceiling, tokens := own.session.ceiling, answer.numbers
+	if c.store.rowLocks && own.session.pooled && len(tokens) > 0 {
+		ceiling, tokens = tokens[0], tokens[1:]
+	}
 	switch state := sqlState(answer.err); {
-	case answer.err == nil && len(answer.numbers) > 0:
-		return c.confirm(ctx, answer)
+	case answer.err == nil && len(tokens) > 0 && tokens[0] > ceiling:
+		c.store.discardParked() // a new session reserves more
+		return driver.Status{}, c.discardOwn(errRangeUsedUp)
+	case answer.err == nil && len(tokens) > 0:
+		return c.confirm(ctx, answer, tokens[0])
 	case answer.err != nil && state != lockTimedOut && state != deadlockDetected && state != cancelled:
 		return driver.Status{}, c.discardOwn(answer.err)
 	case queue:
@@ -62,9 +68,9 @@ func (c *claim) sendAttempt(blocks bool) {
 		}
 		statements = append(append(statements, begin), own.session.preamble...)
 		if blocks {
-			statements = append(statements, awaitKeyForRow, insertRow, awaitRow, ping)
+			statements = append(statements, awaitKeyForRow, insertRow, awaitRow)
 		} else {
-			statements = append(statements, insertRow, takeRow, ping)
+			statements = append(statements, insertRow, takeRow)
 		}
 	case own.dirty:
 		statements = own.session.guarded(unlockAll, awaitKey, drawToken)
@@ -81,15 +87,8 @@ func (c *claim) sendAttempt(blocks bool) {
 
 // confirm turns a grant into a hold. The server's idle timer started at some
 // time since the request was sent, so an old one needs a new proof.
-func (c *claim) confirm(ctx context.Context, grant *exchange) (driver.Status, error) {
+func (c *claim) confirm(ctx context.Context, grant *exchange, token int64) (driver.Status, error) {
 	on, proof := c.own.session, grant
-	token, ceiling := grant.numbers[0], on.ceiling
-	if c.store.rowLocks {
-		ceiling = grant.numbers[1]
-	}
-	if token > ceiling {
-		return driver.Status{}, c.discardOwn(errRangeUsedUp)
-	}
 	if time.Since(grant.sent) > c.store.config.TTL/3 {
 		proof = on.ping()
 		if err := wait(ctx, proof.done); err != nil {
@@ -111,9 +110,6 @@ func (c *claim) confirm(ctx context.Context, grant *exchange) (driver.Status, er
 func (c *claim) discardOwn(cause error) error {
 	c.own.session.close(cause)
 	c.own = ownSession{}
-	if errors.Is(cause, errRangeUsedUp) {
-		c.store.discardParked() // a new session reserves more
-	}
 	return cause
 }
 

@@ -117,6 +117,9 @@ func (s *session) send(statements []statement, answered func(*exchange), argumen
 		s.encode(&bind)
 		s.encode(&pgproto3.Execute{})
 	}
+	if s.store.rowLocks {
+		s.encode(&pgproto3.Close{ObjectType: 'P'}) // or the transaction would keep the last statement's snapshot
+	}
 	s.encode(&pgproto3.Sync{})
 	_, err := s.conn.Conn().Write(s.buffer)
 	s.mu.Unlock()

@@ -111,7 +111,7 @@ func (s *session) configure(version int) string {
 	byIndex := []string{"enable_seqscan=off", "jit=off"}
 	switch {
 	case s.store.rowLocks && s.pooled:
-		s.preamble = []statement{leaseSettings(ttl, version, true, byIndex...)}
+		s.preamble = []statement{leaseSettings(ttl, version, true, byIndex...), readCeiling}
 		return ""
 	case s.store.rowLocks:
 		return leaseSettings(ttl, version, false, byIndex...).sql

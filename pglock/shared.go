@@ -130,7 +130,6 @@ func (h *sharedSession) sendSteps(ctx context.Context, steps []*step) {
 	}
 	applied := make(chan struct{})
 	h.last = applied
-	keys, takes := []byte{'{'}, []byte{'{'}
 	sent := make([]*step, 0, len(steps))
 	h.mu.Lock()
 	for _, next := range steps {
@@ -141,22 +140,34 @@ func (h *sharedSession) sendSteps(ctx context.Context, steps []*step) {
 			continue
 		}
 		h.seats[mine.key] = mine
-		if sent = append(sent, next); len(sent) > 1 {
-			keys, takes = append(keys, ','), append(takes, ',')
-		}
-		keys, takes = strconv.AppendInt(keys, mine.key, 10), strconv.AppendBool(takes, next.take)
+		sent = append(sent, next)
 	}
 	h.mu.Unlock()
 	// Even an empty batch goes out: only a server that answers may say "locked".
-	request, arguments := releaseKeys, [][]byte{append(keys, '}')}
-	if slices.ContainsFunc(sent, func(next *step) bool { return next.take }) {
-		request, arguments = takeAndRelease, append(arguments, append(takes, '}'))
-	}
+	request, arguments := statementFor(sent)
 	h.send(h.guarded(request), func(answer *exchange) {
 		h.apply(answer, steps, sent)
 		close(applied)
 	}, arguments...)
 	_ = wait(ctx, applied)
+}
+
+func statementFor(steps []*step) (statement, [][]byte) {
+	var keys, takes []byte
+	for _, next := range steps {
+		keys = strconv.AppendInt(append(keys, ','), next.seat.key, 10)
+		takes = strconv.AppendBool(append(takes, ','), next.take)
+	}
+	array := func(list []byte) []byte { return slices.Concat([]byte("{"), list[min(len(list), 1):], []byte("}")) }
+	switch anyTake := slices.ContainsFunc(steps, func(next *step) bool { return next.take }); {
+	case len(steps) == 1 && anyTake:
+		return takeKey, [][]byte{keys[1:]}
+	case len(steps) == 1:
+		return releaseKey, [][]byte{keys[1:]}
+	case anyTake:
+		return takeAndRelease, [][]byte{array(keys), array(takes)}
+	}
+	return releaseKeys, [][]byte{array(keys)}
 }
 
 func (h *sharedSession) apply(answer *exchange, steps, sent []*step) {

@@ -13,8 +13,7 @@ type statement struct{ name, sql string }
 const liveCeiling = `coalesce((SELECT ceiling FROM distlock_live WHERE id = 1), 0)`
 
 var (
-	// ping restarts the server's idle timer. It takes no snapshot, and ends that
-	// of the statement before it.
+	// ping restarts the server's idle timer.
 	ping = statement{"distlock_ping", `-- ping`}
 
 	// takeAndRelease gives one number for each key: its token or 0 for a take, 1 or 0 for a release.
@@ -24,6 +23,9 @@ var (
 		ELSE 0 END FROM unnest($1::bigint[], $2::bool[]) AS request(key, take)`}
 	// releaseKeys needs no table and no right, so nothing keeps a lock from being released.
 	releaseKeys = statement{"distlock_release", `SELECT pg_advisory_unlock(key)::int FROM unnest($1::bigint[]) AS key`}
+	// These two are the same for a batch of one, and take the server less time.
+	takeKey    = statement{"distlock_take_one", `SELECT CASE WHEN pg_try_advisory_lock($1::bigint) THEN nextval('distlock_tokens') ELSE 0 END`}
+	releaseKey = statement{"distlock_release_one", `SELECT pg_advisory_unlock($1::bigint)::int`}
 
 	awaitKey  = statement{"distlock_await", `SELECT pg_advisory_lock($1::bigint)`}
 	drawToken = statement{"distlock_token", `SELECT nextval('distlock_tokens')`}
@@ -38,15 +40,16 @@ var (
 		SELECT $1::bigint WHERE pg_try_advisory_xact_lock($1::bigint) ON CONFLICT DO NOTHING`}
 	takeRow  = statement{"distlock_take_row", lockRow(`SKIP LOCKED`)}
 	awaitRow = statement{"distlock_lock_row", lockRow(``)}
+	// Through a pooler a connection outlives a crash, so it reads the ceiling again before each token.
+	readCeiling = statement{sql: `SELECT ` + liveCeiling}
 
-	advisoryStatements = []statement{ping, takeAndRelease, releaseKeys, awaitKey, drawToken, unlockAll}
+	advisoryStatements = []statement{ping, takeAndRelease, releaseKeys, takeKey, releaseKey, awaitKey, drawToken, unlockAll}
 	rowStatements      = []statement{ping, begin, rollback, awaitKeyForRow, insertRow, takeRow, awaitRow}
 )
 
-// lockRow gives a token and its ceiling, or nothing. Through a pooler a
-// connection outlives a crash, so the ceiling is read each time.
+// lockRow gives a token or nothing.
 func lockRow(ifLocked string) string {
-	return `SELECT nextval('distlock_tokens'), ` + liveCeiling + ` FROM (SELECT FROM distlock_rows
+	return `SELECT nextval('distlock_tokens') FROM (SELECT FROM distlock_rows
 		WHERE key = $1::bigint AND pg_try_advisory_xact_lock($1::bigint) FOR UPDATE ` + ifLocked + `) AS held`
 }
 

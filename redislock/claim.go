@@ -2,36 +2,11 @@ package redislock
 
 import (
 	"context"
-	_ "embed"
 	"sync/atomic"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/distlock/distlock/driver"
 )
-
-var (
-	//go:embed queue.lua
-	queueSource string
-	//go:embed try.lua
-	trySource string
-	//go:embed release.lua
-	releaseSource string
-	//go:embed renew.lua
-	renewSource string
-
-	tryScript     = newScript(queueSource + trySource)
-	releaseScript = newScript(queueSource + releaseSource)
-	renewScript   = newScript(renewSource)
-)
-
-type script struct {
-	*redis.Script
-	source string
-}
-
-func newScript(source string) *script { return &script{redis.NewScript(source), source} }
 
 type claim struct {
 	store *store
@@ -68,7 +43,7 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	c.lastTry = time.Now()
 	c.sent.Add(1)
 	c.unanswered.Add(1)
-	op := &operation{claim: c, script: tryScript, wait: wait}
+	op := &operation{claim: c, kind: try, wait: wait}
 	if err := s.run(ctx, op); err != nil {
 		return driver.Status{}, err
 	}
@@ -102,7 +77,7 @@ func (c *claim) Release(ctx context.Context) error {
 	if c.sent.Load() == 0 {
 		return nil
 	}
-	op := &operation{claim: c, script: releaseScript}
+	op := &operation{claim: c, kind: release}
 	err := c.store.run(ctx, op)
 	switch {
 	case err != nil && !c.held && time.Since(c.lastTry) > c.store.lateness():
@@ -116,21 +91,3 @@ func (c *claim) Release(ctx context.Context) error {
 // lateness is how long a withdrawal bars a request that is still on its way.
 // One that comes even later leaves a hold or a place that expires after one TTL.
 func (s *store) lateness() time.Duration { return max(2*s.config.TTL, 2*time.Minute) }
-
-// arguments returns the keys and arguments of op's script.
-func (op *operation) arguments(verb, script string) []any {
-	c, s := op.claim, op.claim.store
-	// Rounding up keeps the server's TTL no shorter than ours.
-	ttl := (s.config.TTL + time.Millisecond - 1).Milliseconds()
-	switch op.script {
-	case tryScript:
-		return []any{verb, script, 5, c.hold, c.queue, c.waiters, c.withdrawn, c.counter, c.value, s.layout.channels(), ttl, op.wait}
-	case releaseScript:
-		var tombstone int64
-		if c.unanswered.Load() > 0 {
-			tombstone = s.lateness().Milliseconds()
-		}
-		return []any{verb, script, 4, c.hold, c.queue, c.waiters, c.withdrawn, c.value, s.layout.channels(), tombstone}
-	}
-	return []any{verb, script, 1, c.hold, c.value, ttl}
-}

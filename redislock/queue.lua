@@ -1,7 +1,7 @@
--- The start of try.lua and release.lua. docs/formats.md describes the keys.
+-- One script is made of this file, try.lua, release.lua and steps.lua. docs/formats.md describes the keys.
 -- A claim's value is  <id: 32 hex>:dl1<mode>:<listener: 16 hex, or dashes>:<JSON>.
-local hold, queue, waiters, withdrawn = KEYS[1], KEYS[2], KEYS[3], KEYS[4]
-local value, channels = ARGV[1], ARGV[2]
+local counter, channels, ttl = KEYS[1], ARGV[1], ARGV[2]
+local hold, queue, waiters, withdrawn, value -- of the claim whose step it is
 
 local function milliseconds()
   local time = redis.call('TIME')

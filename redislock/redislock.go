@@ -103,7 +103,7 @@ func (s *store) connect(ctx context.Context) (err error) {
 
 // inspect proves that the store answers, and looks for what would weaken a lock there.
 func (s *store) inspect(ctx context.Context) error {
-	if _, err := renewScript.Eval(ctx, s.client, []string{s.layout.sides + "probe"}, "", 0).Result(); err != nil {
+	if _, err := s.client.Eval(ctx, renewSource, []string{s.layout.sides + "probe"}, 0, "").Result(); err != nil {
 		return explain(err)
 	}
 	if s.cluster == nil {

@@ -15,7 +15,7 @@ func (s *store) Renew(ctx context.Context, claims []driver.Claim) []driver.Renew
 	byNode := map[string]indexed{}
 	for i, c := range claims {
 		results[i].Err = driver.ErrUnavailable
-		op := &operation{claim: c.(*claim), script: renewScript}
+		op := &operation{claim: c.(*claim), kind: renewal}
 		if address, err := s.route(ctx, op); err == nil {
 			byNode[address] = indexed{append(byNode[address].ops, op), append(byNode[address].indexes, i)}
 		}

@@ -12,14 +12,23 @@ import (
 	"github.com/distlock/distlock/internal/batch"
 )
 
-const batchLimit = 512
+// The server does nothing else during a run of a script, so a batch is cut into several.
+const batchLimit, runLimit = 512, 64
 
-// An operation is one run of a script for one claim.
+type kind uint8
+
+const (
+	try kind = iota
+	release
+	renewal
+)
+
+// An operation is one request for one claim.
 type operation struct {
-	claim  *claim
-	script *script
-	wait   bool
-	node   node
+	claim *claim
+	kind  kind
+	wait  bool
+	node  node
 
 	sent   time.Time
 	result int64
@@ -31,12 +40,6 @@ type node interface {
 	Process(ctx context.Context, command redis.Cmder) error
 	Pipeline() redis.Pipeliner
 }
-
-// onlyOnce stops go-redis from repeating a command whose reply was lost, which
-// would hide that the first may still be on its way.
-type onlyOnce struct{ *redis.IntCmd }
-
-func (onlyOnce) NoRetry() bool { return true }
 
 func (s *store) route(ctx context.Context, op *operation) (address string, err error) {
 	if s.cluster == nil {
@@ -82,7 +85,7 @@ func (s *store) sendBatch(ctx context.Context, ops []*operation) {
 		s.send(ctx, ops[0].node, ops)
 	}
 	for _, op := range ops {
-		if op.script == tryScript {
+		if op.kind == try {
 			op.claim.accountFor(op.err)
 		}
 	}
@@ -101,6 +104,9 @@ func (s *store) send(ctx context.Context, to node, ops []*operation) {
 		s.exchange(ctx, to, unknown, true)
 	}
 	for _, op := range ops {
+		if len(ops) > 1 && hasPrefix(op.err, "NOPERM") {
+			s.exchange(ctx, to, []*operation{op}, true) // one forbidden key refuses the whole run
+		}
 		s.suspectTopology(ctx, op.err)
 		// The cluster client follows a redirection, but cannot send WAIT after it.
 		if s.cluster != nil && hasPrefix(op.err, "MOVED", "ASK") && !s.needsReplicas(op) {
@@ -116,19 +122,21 @@ func (s *store) suspectTopology(ctx context.Context, err error) {
 }
 
 func (s *store) needsReplicas(op *operation) bool {
-	return s.replicas > 0 && op.script != releaseScript
+	return s.replicas > 0 && op.kind != release
 }
 
 // exchange is one round trip.
 func (s *store) exchange(ctx context.Context, to node, ops []*operation, withSource bool) {
-	commands := make([]redis.Cmder, len(ops), len(ops)+1)
-	for i, op := range ops {
-		verb, script := "evalsha", op.script.Hash()
-		if withSource {
-			verb, script = "eval", op.script.source
-		}
-		commands[i] = onlyOnce{redis.NewIntCmd(ctx, op.arguments(verb, script)...)}
+	// A script's keys must share a slot. Elsewhere, few runs are cheaper than many.
+	perRun := runLimit
+	if s.cluster != nil {
+		perRun = 1
 	}
+	commands := make([]redis.Cmder, 0, len(ops)/perRun+2)
+	for part := range slices.Chunk(ops, perRun) {
+		commands = append(commands, s.newRun(ctx, part, withSource))
+	}
+	runs := commands
 	var acknowledged *redis.IntCmd
 	if slices.ContainsFunc(ops, s.needsReplicas) {
 		// WAIT counts only the writes of its own connection, so it shares their pipeline.
@@ -144,9 +152,10 @@ func (s *store) exchange(ctx context.Context, to node, ops []*operation, withSou
 		_ = pipeline.BatchProcess(ctx, commands...)
 		_, _ = pipeline.Exec(ctx)
 	}
-	for i, op := range ops {
-		op.sent = sent
-		op.result, op.err = commands[i].(onlyOnce).Result()
+	for _, run := range runs {
+		run.(scriptRun).settle(sent)
+	}
+	for _, op := range ops {
 		if op.err == nil && op.result > 0 && s.needsReplicas(op) {
 			var count int64
 			if count, op.err = acknowledged.Result(); op.err == nil && count < int64(s.replicas) {
