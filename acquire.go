@@ -128,11 +128,10 @@ func (q *line) attempt(ctx context.Context, w *waiter) (ended bool) {
 	c.woken, c.dropped, w.driving = false, false, true
 	l.mu.Unlock()
 
-	bounded, cancel := context.WithTimeout(ctx, l.config.Timeout)
-	sent := time.Now()
-	status, err := c.try(bounded, cancel, !w.try)
+	bounded := l.watchdog.begin(ctx, l.config.Timeout)
+	status, err := c.try(bounded, !w.try)
 	timedOut := bounded.Err() != nil || errors.Is(err, context.DeadlineExceeded)
-	cancel()
+	l.watchdog.end(bounded)
 	now := time.Now()
 	deadline, limited := ctx.Deadline()
 	ended = ctx.Err() != nil
@@ -148,7 +147,7 @@ func (q *line) attempt(ctx context.Context, w *waiter) (ended bool) {
 	case l.closing:
 		q.dismiss(w, ErrClosed)
 	case err != nil && ended:
-		if now.Sub(sent) >= l.config.Timeout/2 {
+		if bounded.deadline.Sub(now) <= l.config.Timeout/2 {
 			q.obstacle = errNoAnswer // whatever the store said before
 		}
 	case errors.Is(err, ErrCapacity):
@@ -187,7 +186,7 @@ func (q *line) failed(now time.Time, outage error) {
 }
 
 // try calls the driver, without mu.
-func (c *claim) try(ctx context.Context, cancel context.CancelFunc, wait bool) (driver.Status, error) {
+func (c *claim) try(ctx *boundedCall, wait bool) (driver.Status, error) {
 	l := c.locker
 	var err error
 	stored := c.stored
@@ -198,7 +197,7 @@ func (c *claim) try(ctx context.Context, cancel context.CancelFunc, wait bool) (
 		}
 	}
 	l.mu.Lock()
-	c.stored, c.interrupt = stored, cancel
+	c.stored, c.interrupt = stored, ctx.cancel
 	closing := l.closing
 	l.mu.Unlock()
 	if closing {

@@ -38,7 +38,7 @@ type claim struct {
 	woken     bool      // since the last Try or Renew was sent
 	dropped   bool      // since the last Try was sent
 	failures  int       // in a row
-	interrupt context.CancelFunc
+	interrupt context.CancelCauseFunc
 
 	sequence   int64
 	grantedAt  time.Time

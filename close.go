@@ -55,7 +55,7 @@ func (l *Locker) stopWork() {
 			if !w.driving {
 				q.dismiss(w, ErrClosed)
 			} else if q.claim.interrupt != nil {
-				q.claim.interrupt()
+				q.claim.interrupt(nil)
 			}
 		}
 		if q.held() {

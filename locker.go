@@ -24,6 +24,7 @@ type Locker struct {
 	goroutines              sync.WaitGroup
 	renewSooner, closeHeard chan struct{}
 	closeOnce               func() error
+	watchdog                watchdog
 
 	// mu guards the fields below and those of every line, waiter, claim and
 	// lease. It is never held while calling a driver, a logger or a user's context.

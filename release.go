@@ -131,9 +131,9 @@ func (c *claim) releaseInBackground() {
 func (c *claim) release(ctx context.Context, timeout time.Duration) bool {
 	var err error
 	if c.stored != nil {
-		bounded, cancel := context.WithTimeout(ctx, timeout)
+		bounded := c.locker.watchdog.begin(ctx, timeout)
 		err = c.stored.Release(bounded)
-		cancel()
+		c.locker.watchdog.end(bounded)
 	}
 
 	c.locker.mu.Lock()

@@ -96,6 +96,7 @@ func (s *store) Renew(ctx context.Context, claims []driver.Claim) []driver.Renew
 			continue
 		}
 		pings[on] = on.ping()
+		on.listen()
 		if s.rowLocks && time.Since(c.granted) > 10*s.config.TTL && !c.longHold.Swap(true) {
 			s.tasks.Go(func() {
 				s.config.Logger.Warn("distlock: a row lock has been held for ten TTLs, and its transaction stalls vacuum; use advisory mode for long holds", "name", c.name)

@@ -19,6 +19,7 @@ var (
 	errTransactionPooler = errors.New("pooler=session was given, but the pooler gives one server connection to several clients, " +
 		"as in transaction mode: use mode=row, or connect to Postgres directly")
 	errRangeUsedUp = fmt.Errorf("%w: the next range of tokens is not reserved yet", driver.ErrUnavailable)
+	errSilent      = fmt.Errorf("%w: the connection has been silent for too long", driver.ErrUnavailable)
 	errClosed      = fmt.Errorf("%w: the connection is closed", driver.ErrUnavailable)
 )
 

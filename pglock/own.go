@@ -31,7 +31,7 @@ func (c *claim) tryOwn(ctx context.Context, queue bool) (driver.Status, error) {
 	if own.blocks && !isClosed(own.attempt.done) {
 		return driver.Status{}, nil
 	}
-	if err := wait(ctx, own.attempt.done); err != nil {
+	if err := own.session.receive(ctx, own.attempt); err != nil {
 		own.session.stalled()
 		return driver.Status{}, err
 	}
@@ -83,6 +83,9 @@ func (c *claim) sendAttempt(blocks bool) {
 	}
 	own.blocks, own.dirty = blocks, true
 	own.attempt = own.session.send(statements, answered, strconv.AppendInt(nil, c.key, 10))
+	if blocks {
+		own.session.listen()
+	}
 }
 
 // confirm turns a grant into a hold. The server's idle timer started at some
@@ -91,7 +94,7 @@ func (c *claim) confirm(ctx context.Context, grant *exchange, token int64) (driv
 	on, proof := c.own.session, grant
 	if time.Since(grant.sent) > c.store.config.TTL/3 {
 		proof = on.ping()
-		if err := wait(ctx, proof.done); err != nil {
+		if err := on.receive(ctx, proof); err != nil {
 			on.stalled()
 			return driver.Status{}, err
 		}
@@ -129,11 +132,11 @@ func (c *claim) releaseOwn(ctx context.Context) error {
 			if own.session.conn.CancelRequest(ctx) != nil {
 				return driver.ErrLost
 			}
-			return wait(ctx, own.release.done)
+			return own.session.receive(ctx, own.release)
 		}
 	}
 	if own.release != nil {
-		if err := wait(ctx, own.release.done); err != nil {
+		if err := own.session.receive(ctx, own.release); err != nil {
 			own.session.stalled()
 			return err
 		}

@@ -2,7 +2,6 @@ package pglock
 
 import (
 	"context"
-	"strconv"
 	"strings"
 	"sync"
 	"time"
@@ -15,7 +14,7 @@ import (
 //
 // pgx closes a connection when a query's context ends, which would drop those
 // locks, and reads only during a query, so it would not hear of their loss. So
-// callers write their own requests here, and one goroutine reads all the time.
+// requests are written here, and replies.go reads.
 type session struct {
 	store *store
 
@@ -27,11 +26,16 @@ type session struct {
 	ceiling  int64
 	prepared bool // the statements that have names
 
-	mu      sync.Mutex
-	err     error
-	pending []*exchange
-	holders map[*claim]struct{}
-	buffer  []byte
+	mu         sync.Mutex
+	err        error
+	pending    []*exchange
+	holders    map[*claim]struct{}
+	buffer     []byte
+	heard      time.Time   // of the latest reply, or of the request that ended a quiet time
+	reading    bool        // someone owns reader
+	listenSoon *time.Timer // nil unless it is set
+
+	reader reader
 }
 
 // An exchange is one request and its reply.
@@ -58,9 +62,10 @@ func (s *session) run() {
 	conn, err := s.connect()
 	s.mu.Lock()
 	if err == nil {
-		s.conn = conn
-		s.setDeadline()
-		if s.err != nil { // it was closed meanwhile
+		s.conn, s.heard = conn, time.Now()
+		s.reader.frontend = pgproto3.NewFrontend(conn.Conn(), nil)
+		_ = conn.Conn().SetReadDeadline(s.heard) // the first read sets the real one
+		if s.err != nil {                        // it was closed meanwhile
 			_ = conn.Conn().Close()
 		}
 	}
@@ -71,10 +76,7 @@ func (s *session) run() {
 		return
 	}
 	close(s.ready)
-	s.close(s.read())
-	for _, unanswered := range s.pending { // nothing is added after close
-		unanswered.finish(s.err)
-	}
+	s.listen()
 }
 
 // await returns nil once the session can be used.
@@ -92,7 +94,8 @@ func (s *session) failure() error {
 }
 
 // send runs statements in one round trip, and skips the rest after one that
-// fails. Each takes the arguments if it has any parameter.
+// fails. Each takes the arguments if it has any parameter. A call to receive or
+// listen must follow.
 func (s *session) send(statements []statement, answered func(*exchange), arguments ...[]byte) *exchange {
 	e := &exchange{sent: time.Now(), answered: answered, done: make(chan struct{})}
 	s.mu.Lock()
@@ -102,7 +105,7 @@ func (s *session) send(statements []statement, answered func(*exchange), argumen
 		return e
 	}
 	if s.pending = append(s.pending, e); len(s.pending) == 1 {
-		s.setDeadline()
+		s.heard = e.sent
 	}
 	s.buffer = s.buffer[:0]
 	for _, st := range statements {
@@ -133,53 +136,6 @@ func (s *session) encode(message pgproto3.FrontendMessage) {
 	s.buffer, _ = message.Encode(s.buffer) // fails only for gigabytes
 }
 
-func (s *session) read() error {
-	var (
-		frontend = pgproto3.NewFrontend(s.conn.Conn(), nil)
-		numbers  []int64
-		refusal  error
-	)
-	for {
-		message, err := frontend.Receive()
-		if err != nil {
-			return explain(err)
-		}
-		switch message := message.(type) {
-		case *pgproto3.DataRow:
-			for _, value := range message.Values {
-				if number, err := strconv.ParseInt(string(value), 10, 64); err == nil { // or it is void
-					numbers = append(numbers, number)
-				}
-			}
-		case *pgproto3.ErrorResponse:
-			refusal = explain(pgconn.ErrorResponseToPgError(message))
-			if strings.HasPrefix(sqlState(refusal), "57P") {
-				return refusal // the server is ending the session
-			}
-		case *pgproto3.ReadyForQuery:
-			answered := s.takePending()
-			if answered == nil {
-				return errClosed
-			}
-			answered.numbers = numbers
-			answered.finish(refusal)
-			numbers, refusal = nil, nil
-		}
-	}
-}
-
-func (s *session) takePending() *exchange {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if len(s.pending) == 0 {
-		return nil
-	}
-	first := s.pending[0]
-	s.pending = append(s.pending[:0], s.pending[1:]...)
-	s.setDeadline()
-	return first
-}
-
 func (e *exchange) finish(err error) {
 	e.err = err
 	close(e.done)
@@ -188,24 +144,11 @@ func (e *exchange) finish(err error) {
 	}
 }
 
-// setDeadline ends a busy session once it has been silent for longer than any
-// wait or lease lasts, and an idle one before the server does so with a log line.
-func (s *session) setDeadline() {
-	config := &s.store.config
-	limit := config.TTL * 3 / 4
-	if len(s.pending) > 0 || len(s.holders) > 0 {
-		limit = config.TTL + config.Timeout
-	}
-	_ = s.conn.Conn().SetDeadline(time.Now().Add(limit)) // read meets the same failure
-}
-
 // addHolder makes the session tell c when it ends.
 func (s *session) addHolder(c *claim) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.holders[c] = struct{}{}; len(s.holders) == 1 && s.err == nil {
-		s.setDeadline()
-	}
+	s.holders[c] = struct{}{}
 	return s.err
 }
 

@@ -145,11 +145,13 @@ func (h *sharedSession) sendSteps(ctx context.Context, steps []*step) {
 	h.mu.Unlock()
 	// Even an empty batch goes out: only a server that answers may say "locked".
 	request, arguments := statementFor(sent)
-	h.send(h.guarded(request), func(answer *exchange) {
+	reply := h.send(h.guarded(request), func(answer *exchange) {
 		h.apply(answer, steps, sent)
 		close(applied)
 	}, arguments...)
-	_ = wait(ctx, applied)
+	if h.receive(ctx, reply) == nil {
+		<-applied
+	}
 }
 
 func statementFor(steps []*step) (statement, [][]byte) {

@@ -19,6 +19,7 @@ const slots = 16384
 type layout struct {
 	holds     string // empty if names go in as they are
 	sides     string
+	channels  string // starts the name of each Locker's channel
 	clustered bool
 }
 
@@ -26,15 +27,14 @@ func newLayout(prefix string, clustered bool) (layout, error) {
 	if strings.ContainsAny(prefix, "{}") {
 		return layout{}, errors.New("a brace in the prefix would put every lock in one Cluster slot: leave braces out")
 	}
-	if prefix == "" {
-		return layout{sides: "distlock:%{", clustered: clustered}, nil
+	l := layout{sides: "distlock:%{", clustered: clustered}
+	if prefix != "" {
+		l.holds = strings.TrimSuffix(prefix, ":") + ":"
+		l.sides = l.holds + "%{"
 	}
-	holds := strings.TrimSuffix(prefix, ":") + ":"
-	return layout{holds: holds, sides: holds + "%{", clustered: clustered}, nil
+	l.channels = l.sides + "}:wake:"
+	return l, nil
 }
-
-// channels starts the name of each Locker's channel.
-func (l layout) channels() string { return l.sides + "}:wake:" }
 
 // The keys of one claim, all in one slot.
 type keys struct{ hold, queue, waiters, withdrawn, counter string }

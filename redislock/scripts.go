@@ -58,7 +58,7 @@ func (s *store) newRun(ctx context.Context, ops []*operation, withSource bool) s
 			c := op.claim
 			arguments = append(arguments, &c.hold, &c.queue, &c.waiters, &c.withdrawn)
 		}
-		arguments = append(arguments, s.layout.channels(), ttl)
+		arguments = append(arguments, s.layout.channels, ttl)
 		for _, op := range ops {
 			arguments = append(arguments, &op.claim.value, op.step())
 		}

@@ -29,7 +29,7 @@ func (s *store) listen(ctx context.Context) error {
 	_, _ = rand.Read(id) // never fails
 	w.listener, w.waiting = hex.EncodeToString(id), map[string]driver.Listener{}
 
-	channel := s.layout.channels() + w.listener
+	channel := s.layout.channels + w.listener
 	err := s.client.Publish(ctx, channel, "").Err()
 	if err == nil {
 		err = w.subscription.Subscribe(ctx, channel)
@@ -39,7 +39,7 @@ func (s *store) listen(ctx context.Context) error {
 	}
 	if hasPrefix(err, "NOPERM", "unknown command") {
 		s.config.Logger.Warn("distlock: waiters will poll, because this Redis user may not publish and subscribe",
-			"channels", s.layout.channels()+"*")
+			"channels", s.layout.channels+"*")
 		w.listener = noListener
 		_ = w.subscription.Close()
 		return nil
