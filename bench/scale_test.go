@@ -127,6 +127,8 @@ func BenchmarkScale(b *testing.B) {
 		b.Run(subName(s), func(b *testing.B) {
 			url, held := s.url(s.start(b).Address), 10000
 			switch subName(s) {
+			case "zookeeper":
+				url += "?max_path_bytes=10000000" // safe only because the session ends with no node left
 			case "advisory":
 				url, held = url+"&max_locks=20000", 2000
 			case "row":

@@ -29,6 +29,12 @@ func (p *keyPool) take(directory string, lease clientv3.LeaseID, id string) stri
 	return key
 }
 
+func (p *keyPool) count() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return len(p.inUse)
+}
+
 // giveBack frees key. If a request for it may still land, it is never given out again.
 func (p *keyPool) giveBack(key string, inDoubt bool) {
 	p.mu.Lock()

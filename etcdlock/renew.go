@@ -33,6 +33,10 @@ func (s *store) Renew(ctx context.Context, claims []driver.Claim) []driver.Renew
 			err = driver.ErrLost
 		}
 		expires := l.lastConfirmed().Add(s.ttl)
+		var listed []int
+		if err == nil && len(indexes) > max(batchLimit, s.keys.count()/listingAdvantage) {
+			listed, indexes = s.splitByListing(ctx, l, claims, indexes)
+		}
 		for chunk := range slices.Chunk(indexes, batchLimit) {
 			var reply *pb.TxnResponse
 			if err == nil {
@@ -48,8 +52,36 @@ func (s *store) Renew(ctx context.Context, claims []driver.Claim) []driver.Renew
 				}
 			}
 		}
+		for _, i := range listed {
+			results[i] = driver.Renewal{Expires: expires, Err: err}
+		}
 	}
 	return results
+}
+
+// listingAdvantage is roughly how many keys etcd lists in the time that it takes to look one up.
+const listingAdvantage = 16
+
+// splitByListing finds the claims whose keys hang on the lease, with one request.
+// The listing may lag, so the rest are looked up, and one always is, for the quorum.
+func (s *store) splitByListing(ctx context.Context, l *lease, claims []driver.Claim, indexes []int) (listed, rest []int) {
+	listing, err := s.client.TimeToLive(ctx, l.id, clientv3.WithAttachedKeys())
+	if err != nil {
+		return nil, indexes
+	}
+	attached := make(map[string]bool, len(listing.Keys))
+	for _, key := range listing.Keys {
+		attached[string(key)] = true
+	}
+	for n, i := range indexes {
+		// A put in doubt may have made the key anew.
+		if c := claims[i].(*claim); n > 0 && attached[c.key] && !c.inDoubt {
+			listed = append(listed, i)
+		} else {
+			rest = append(rest, i)
+		}
+	}
+	return listed, rest
 }
 
 // checkKeys succeeds if all the claims still hold, and otherwise reads each key.

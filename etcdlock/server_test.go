@@ -116,14 +116,49 @@ func TestWaiterWhoseLeaseWasRevokedQueuesAfresh(t *testing.T) {
 	locktest.Granted(t, b, 2*time.Second)
 }
 
-func TestManyLongNamesAreRenewed(t *testing.T) {
-	locker := locktest.Open(t, "etcd://"+testserver.Etcd(t).Address+"?ttl=3s")
+func TestManyLongNamesAreRenewedAndOneThatIsDeletedIsNoticed(t *testing.T) {
+	server := testserver.Etcd(t)
+	locker := locktest.Open(t, "etcd://"+server.Address+"?ttl=3s")
 	var leases []*distlock.Lease
 	for i := range 150 {
 		leases = append(leases, locktest.Lock(t, locker, fmt.Sprint(strings.Repeat("\xff", 1021), i)))
 	}
-	locktest.Lasts(t, leases[0], 4*time.Second)
+	deleted := locktest.Lock(t, locker, "job")
+	locktest.Lasts(t, deleted, 4*time.Second)
+	locktest.Must(t, harness.Etcd("", testserver.EtcdClient(t, server)).Drop(t.Context(), "distlock", "job"))
+	locktest.Lost(t, deleted, 1500*time.Millisecond)
 	for _, lease := range leases {
 		locktest.Must(t, lease.Unlock(t.Context()))
 	}
+}
+
+// The delete of one hold arrives while the same Locker holds the name again.
+func TestKeyIsUsedAgainUnlessARequestForItMayStillLand(t *testing.T) {
+	server := testserver.Etcd(t)
+	ctx, client, url := t.Context(), testserver.EtcdClient(t, server), "etcd://"+server.Address
+	locker, link := locktest.OpenLinked(t, url)
+	key := func() string {
+		return string(locktest.Succeeds(client.Get(ctx, "distlock/job/", clientv3.WithPrefix()))(t).Kvs[0].Key)
+	}
+	lease := locktest.Lock(t, locker, "job")
+	first := key()
+	locktest.Must(t, lease.Unlock(ctx))
+	if lease = locktest.Lock(t, locker, "job"); key() != first {
+		t.Errorf("%s came after %s", key(), first)
+	}
+
+	link.HoldRequests()
+	unlocked := make(chan error, 1)
+	go func() { unlocked <- lease.Unlock(ctx) }()
+	<-lease.Context().Done()
+	locktest.Eventually(t, "the delete is on its way", func() bool { return link.Pending() > 0 })
+	locktest.Lasts(t, locktest.Lock(t, locktest.Open(t, url), "meanwhile"), 100*time.Millisecond) // the rest of it follows
+	deliver := link.Strand()
+	locktest.Must(t, <-unlocked)
+	if lease = locktest.Lock(t, locker, "job"); key() == first {
+		t.Error("the key was used again")
+	}
+	deliver()
+	locktest.Lasts(t, lease, 300*time.Millisecond)
+	locktest.Must(t, lease.Unlock(ctx))
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/quota"
 )
 
 // pollWithoutConnection is how often a waiter that is past the cap on
@@ -22,7 +23,7 @@ type claim struct {
 	key      int64
 	listener driver.Listener
 
-	lockTicket, connectionTicket ticket
+	lockTicket, connectionTicket quota.Ticket
 	seat                         *seat // on the shared session
 	own                          ownSession
 
@@ -34,16 +35,16 @@ type claim struct {
 func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	s := c.store
 	if !s.rowLocks && c.own.session == nil {
-		if !s.locks.enter(&c.lockTicket, wait, c.listener) {
+		if !s.locks.Enter(&c.lockTicket, 1, wait, c.listener) {
 			return driver.Status{}, fmt.Errorf("%w: %d advisory locks are held or awaited; raise max_locks", driver.ErrCapacity, s.maxLocks)
 		}
 		status, err := c.tryShared(ctx)
 		if status.Held || err != nil || !wait {
-			s.connections.leave(&c.connectionTicket)
+			s.connections.Leave(&c.connectionTicket)
 			return status, err
 		}
 	}
-	if !s.connections.enter(&c.connectionTicket, wait, c.listener) {
+	if !s.connections.Enter(&c.connectionTicket, 1, wait, c.listener) {
 		var status driver.Status
 		if !s.rowLocks {
 			status.Recheck = pollWithoutConnection
@@ -77,8 +78,8 @@ func (c *claim) Release(ctx context.Context) error {
 	if err != nil && !errors.Is(err, driver.ErrLost) {
 		return err
 	}
-	c.store.connections.leave(&c.connectionTicket)
-	c.store.locks.leave(&c.lockTicket)
+	c.store.connections.Leave(&c.connectionTicket)
+	c.store.locks.Leave(&c.lockTicket)
 	if c.granted.IsZero() {
 		return nil
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/quota"
 	"github.com/distlock/distlock/internal/tasks"
 )
 
@@ -40,8 +41,8 @@ type store struct {
 	conns *dialer.Set
 	tasks tasks.Group
 
-	locks       quota // advisory locks, held or awaited
-	connections quota // sessions that serve one claim
+	locks       quota.Quota // advisory locks, held or awaited
+	connections quota.Quota // sessions that serve one claim
 	shared      sharing
 
 	warnOfSchemas sync.Once
@@ -58,7 +59,7 @@ func connect(ctx context.Context, poolConfig *pgxpool.Config, chosen settings, c
 	client := poolConfig.ConnConfig
 	s := &store{settings: chosen, config: config, poolConfig: poolConfig, conns: dialer.New(client.DialFunc)}
 	s.life, s.end = context.WithCancel(context.Background())
-	s.locks.free, s.connections.free = s.maxLocks, s.maxConns
+	s.locks.Limit, s.connections.Limit = s.maxLocks, s.maxConns
 	client.DialFunc, client.Tracer = s.conns.Dial, nil
 	if client.ConnectTimeout == 0 {
 		client.ConnectTimeout = max(config.Timeout, 3*time.Second) // for each host
@@ -86,7 +87,7 @@ func (s *store) start(ctx context.Context) error {
 		s.park(first)
 		return nil
 	}
-	s.connections.free--
+	s.connections.Limit--
 	s.shared.start(s, first)
 	if !first.pooled {
 		return nil

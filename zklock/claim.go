@@ -3,6 +3,7 @@ package zklock
 import (
 	"context"
 	"errors"
+	"fmt"
 	"path"
 	"strconv"
 	"strings"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/escape"
+	"github.com/distlock/distlock/internal/quota"
 )
 
 // holderWatchDelay spares short holds the cost of watching their own node.
@@ -32,6 +34,7 @@ type claim struct {
 	record       []byte
 	listener     driver.Listener
 	held         bool
+	room         quota.Ticket
 	gone         atomic.Bool // a renewal found no node
 
 	// turn is held by the goroutine that uses the fields below, which may outlive
@@ -81,6 +84,10 @@ func (c *claim) inTurn(ctx context.Context, steps func(*session) error) error {
 }
 
 func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
+	const overhead = len("/") + 10 + 4 // the number, and the path's length
+	if paths := &c.store.paths; !paths.Enter(&c.room, len(c.parent)+len(c.stem)+overhead, wait, c.listener) {
+		return driver.Status{}, fmt.Errorf("%w: the paths of this Locker's nodes fill %d bytes; use more Lockers, or raise jute.maxbuffer and max_path_bytes", driver.ErrCapacity, paths.Limit)
+	}
 	var status driver.Status
 	err := c.inTurn(ctx, func(current *session) (err error) {
 		for again := true; again; {
@@ -221,7 +228,12 @@ func position(siblings []string, own string) (present bool, ahead string) {
 	return present, ahead
 }
 
-func (c *claim) Release(ctx context.Context) error {
+func (c *claim) Release(ctx context.Context) (err error) {
+	defer func() {
+		if err == nil || errors.Is(err, driver.ErrLost) {
+			c.store.paths.Leave(&c.room)
+		}
+	}()
 	select {
 	case c.turn <- struct{}{}:
 		untouched := c.node == "" && !c.inDoubt && !c.bareParent && c.ahead == ""

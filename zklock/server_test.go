@@ -2,7 +2,9 @@ package zklock_test
 
 import (
 	"errors"
+	"fmt"
 	"regexp"
+	"strings"
 	"testing"
 	"time"
 
@@ -92,4 +94,24 @@ func TestEmptyPrefixTakesPaths(t *testing.T) {
 			t.Errorf("%q: %v", name, err)
 		}
 	}
+}
+
+func TestNodesOfOneSessionStayWithinWhatTheServerCanDelete(t *testing.T) {
+	locker := locktest.Open(t, "zk://"+testserver.ZooKeeper(t).Address)
+	long := strings.Repeat("\xff", 1020) // 3,060 bytes once escaped
+	var leases []*distlock.Lease
+	for len(leases) < 1000 {
+		lease, err := locker.Mutex(fmt.Sprint(long, len(leases))).TryLock(t.Context())
+		if errors.Is(err, distlock.ErrCapacity) {
+			break
+		}
+		locktest.Must(t, err)
+		leases = append(leases, lease)
+	}
+	if len(leases) != 319 {
+		t.Fatalf("it took %d locks", len(leases))
+	}
+	waiter := locktest.Start(t.Context(), locker, long+"next")
+	locktest.Must(t, leases[0].Unlock(t.Context()))
+	locktest.Granted(t, waiter, 2*time.Second)
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/lockurl"
+	"github.com/distlock/distlock/internal/quota"
 	"github.com/distlock/distlock/internal/record"
 )
 
@@ -37,6 +38,10 @@ type Config struct {
 	// Marker stands before the number in a node's name, and decides which other
 	// libraries see our locks. The default is "lock-".
 	Marker string
+	// MaxPathBytes caps the total length of the paths of the Locker's nodes. The
+	// default is 1,000,000: ending a session is one transaction that lists them,
+	// and one larger than the servers' jute.maxbuffer stops the ensemble.
+	MaxPathBytes int
 }
 
 // New returns a Locker with a connection of its own. It cannot use yours: a
@@ -59,11 +64,14 @@ func open(ctx context.Context, target driver.URL, config driver.Config) (driver.
 	if err != nil {
 		return nil, err
 	}
+	if err := lockurl.TakeCount(target.Params, "max_path_bytes", leastPathBytes, &ensemble.MaxPathBytes); err != nil {
+		return nil, err
+	}
 	ensemble.CreatorOnly = acl == "creator"
 	if ensemble.TLS, err = lockurl.TakeTLS(target.Params, target.Scheme == "zks", "zks"); err != nil {
 		return nil, err
 	}
-	if err := lockurl.RefuseRest(target.Params, append([]string{"username", "password", "acl", "marker"}, lockurl.TLSParams...)...); err != nil {
+	if err := lockurl.RefuseRest(target.Params, append([]string{"username", "password", "acl", "marker", "max_path_bytes"}, lockurl.TLSParams...)...); err != nil {
 		return nil, err
 	}
 	return ensemble.connect(ctx, config)
@@ -79,9 +87,13 @@ type store struct {
 	acl      []zk.ACL
 	records  record.Writer
 	parents  recentParents
+	paths    quota.Quota // in bytes
 	// ttl is how long a confirmation can be relied on.
 	ttl time.Duration
 }
+
+// leastPathBytes has room for the longest name.
+const leastPathBytes = 10000
 
 var markerPattern = regexp.MustCompile(`^[A-Za-z_-]+$`)
 
@@ -90,7 +102,10 @@ func (ensemble Config) connect(ctx context.Context, config driver.Config) (drive
 		root: strings.TrimSuffix(path.Join("/", ensemble.Chroot, config.Prefix), "/"), verbatim: config.Prefix == "",
 		marker: cmp.Or(ensemble.Marker, "lock-"), acl: zk.WorldACL(zk.PermAll), records: record.NewWriter(config.Owner),
 	}
+	s.paths.Limit = cmp.Or(ensemble.MaxPathBytes, 1000000)
 	switch {
+	case s.paths.Limit < leastPathBytes:
+		return nil, fmt.Errorf("MaxPathBytes is %d: give %d or more", s.paths.Limit, leastPathBytes)
 	case !markerPattern.MatchString(s.marker):
 		return nil, fmt.Errorf("the marker %q must have only letters, - and _", s.marker)
 	case (ensemble.Username == "") != (ensemble.Password == ""), ensemble.CreatorOnly && ensemble.Username == "":

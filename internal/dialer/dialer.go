@@ -24,13 +24,13 @@ type Set struct {
 	life  context.Context
 	end   context.CancelFunc
 	mu    sync.Mutex
-	conns map[net.Conn]struct{}
+	conns map[*member]struct{}
 }
 
 // New returns an empty set that dials through dial.
 func New(dial Func) *Set {
 	life, end := context.WithCancel(context.Background())
-	return &Set{dial: dial, life: life, end: end, conns: map[net.Conn]struct{}{}}
+	return &Set{dial: dial, life: life, end: end, conns: map[*member]struct{}{}}
 }
 
 // Dial makes a connection that belongs to the set.
@@ -51,8 +51,8 @@ func (s *Set) Dial(ctx context.Context, network, address string) (net.Conn, erro
 		_ = conn.Close()
 		return nil, net.ErrClosed
 	}
-	s.conns[conn] = struct{}{}
 	tracked := &member{Conn: conn, set: s}
+	s.conns[tracked] = struct{}{}
 	if socket, ok := conn.(syscall.Conn); ok {
 		return socketMember{tracked, socket}, nil
 	}
@@ -63,8 +63,8 @@ func (s *Set) Dial(ctx context.Context, network, address string) (net.Conn, erro
 func (s *Set) Drop() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for conn := range s.conns {
-		_ = conn.Close()
+	for tracked := range s.conns {
+		_ = tracked.Conn.Close()
 	}
 	clear(s.conns)
 }
@@ -82,7 +82,7 @@ type member struct {
 
 func (m *member) Close() error {
 	m.set.mu.Lock()
-	delete(m.set.conns, m.Conn)
+	delete(m.set.conns, m)
 	m.set.mu.Unlock()
 	return m.Conn.Close()
 }
