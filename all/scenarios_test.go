@@ -53,36 +53,40 @@ func heapInUse() int64 {
 
 func TestSingleUseNamesLeaveNothingThatGrows(t *testing.T) {
 	const names, atOnce = 20000, 16
-	check := func(t *testing.T, store harness.Store) {
+	var (
+		stores  []harness.Store
+		lockers []*distlock.Locker
+		firsts  []int64
+	)
+	for _, start := range harness.Stores() {
+		store := start(t)
 		locker := locktest.Open(t, store.URL)
-		use := func(from, to int) {
-			var running sync.WaitGroup
-			for worker := range atOnce {
-				running.Go(func() {
-					for i := from + worker; i < to; i += atOnce {
-						if err := locker.Do(t.Context(), fmt.Sprint("key-", i), func(context.Context) error { return nil }); err != nil {
-							t.Error(err)
-							return
-						}
-					}
-				})
-			}
-			running.Wait()
-		}
-		first := locktest.Cycle(t, locker, "key-0")
-		use(0, names/10)
-		before := heapInUse()
-		use(names/10, names)
-		if grown := heapInUse() - before; grown > names*32 {
-			t.Errorf("the heap grew by %d bytes", grown)
-		}
-		locktest.Eventually(t, "the store keeps nothing", func() bool { return locktest.Succeeds(store.Stored(t.Context(), "distlock"))(t) == 0 })
-		if again := locktest.Cycle(t, locker, "key-0"); again <= first {
-			t.Errorf("token %d came after %d", again, first)
-		}
+		stores, lockers, firsts = append(stores, store), append(lockers, locker), append(firsts, locktest.Cycle(t, locker, "key-0"))
 	}
-	for name, start := range harness.Stores() { // in turn, since they share the heap
-		t.Run(name, func(t *testing.T) { check(t, start(t)) })
+	use := func(from, to int) {
+		var running sync.WaitGroup
+		for worker := range atOnce * len(lockers) {
+			running.Go(func() {
+				for i := from + worker%atOnce; i < to && !t.Failed(); i += atOnce {
+					if err := lockers[worker/atOnce].Do(t.Context(), fmt.Sprint("key-", i), func(context.Context) error { return nil }); err != nil {
+						t.Error(err)
+					}
+				}
+			})
+		}
+		running.Wait()
+	}
+	use(0, names/10)
+	before := heapInUse()
+	use(names/10, names)
+	if grown := heapInUse() - before; grown > names*32 {
+		t.Errorf("the heap grew by %d bytes", grown)
+	}
+	for i, store := range stores {
+		locktest.Eventually(t, store.URL+" keeps nothing", func() bool { return locktest.Succeeds(store.Stored(t.Context(), "distlock"))(t) == 0 })
+		if again := locktest.Cycle(t, lockers[i], "key-0"); again <= firsts[i] {
+			t.Errorf("%s: token %d came after %d", store.URL, again, firsts[i])
+		}
 	}
 }
 

@@ -58,9 +58,8 @@ func fair(g distlock.Guarantees) bool       { return g.Fair }
 // The properties of one stage run together: they mostly wait. Those that keep
 // the processor busy stay apart from those that measure time.
 var stages = [][]property{
-	{mutualExclusion},
+	{mutualExclusion, fencing, names},
 	{deadlockFreedom, ownerOnlyRelease, renewal, toldFirst},
-	{fencing, names},
 	{nothingLeftBehind, cleanEnd},
 	{fairAndQuiet, promptAndHonest},
 }

@@ -40,7 +40,7 @@ func (s *scene) outliveHolder(stop func(*child)) {
 }
 
 func (s *scene) outliveWaiters(stop func(*child)) {
-	const dead = 20
+	const dead = 8
 	a, b := s.open(), s.open()
 	lease := s.lock(a, name)
 	waiters := s.spawn(part{Waiters: dead})

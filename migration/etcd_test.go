@@ -14,6 +14,7 @@ import (
 )
 
 func TestEtcd(t *testing.T) {
+	t.Parallel()
 	server := testserver.Etcd(t)
 	client, locker := testserver.EtcdClient(t, server), locktest.Open(t, "etcd://"+server.Address+"?prefix=")
 	for name, old := range map[string]oldClient{

@@ -10,6 +10,7 @@ import (
 )
 
 func TestPostgres(t *testing.T) {
+	t.Parallel()
 	url := testserver.PostgresURL(testserver.Postgres(t).Address)
 	psql := program("SELECT pg_advisory_lock(42);\n\\echo held\n", "psql", "-qAtX", "-v", "ON_ERROR_STOP=1", url)
 	keys := pglock.WithKeys(func(name string) (int64, error) {

@@ -15,6 +15,7 @@ import (
 )
 
 func TestRedis(t *testing.T) {
+	t.Parallel()
 	server := testserver.Redis(t)
 	client, locker := testserver.RedisClient(t, server), locktest.Open(t, "redis://"+server.Address+"?prefix=")
 	setNX := func(expiry time.Duration) oldClient {

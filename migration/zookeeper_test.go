@@ -13,6 +13,7 @@ import (
 )
 
 func TestZooKeeper(t *testing.T) {
+	t.Parallel()
 	server := testserver.ZooKeeper(t)
 	client, locker := testserver.ZooKeeperClient(t, server), locktest.Open(t, "zk://"+server.Address+"?prefix=")
 	classes := t.TempDir()

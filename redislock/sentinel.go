@@ -52,9 +52,10 @@ func (a *address) sentinel(s *store) error {
 	}
 	s.closers = append(s.closers, func() error { control.Close(); return nil })
 	for _, address := range watch.addresses {
-		client := redis.NewSentinelClient(tune(
+		watch.clients[address] = redis.NewSentinelClient(tune(
 			&redis.Options{Addr: address, Username: username, Password: cmp.Or(password, inURL)}, dialer.WithTLS(control.Dial, a.tls)))
-		watch.clients[address] = client
+	}
+	for address, client := range watch.clients {
 		subscription := client.Subscribe(context.Background())
 		s.closers = append(s.closers, subscription.Close, client.Close)
 		s.tasks.Go(func() {
