@@ -52,7 +52,7 @@ func heapInUse() int64 {
 }
 
 func TestSingleUseNamesLeaveNothingThatGrows(t *testing.T) {
-	const names, atOnce = 20000, 16
+	const names, atOnce = 20000, 64
 	var (
 		stores  []harness.Store
 		lockers []*distlock.Locker

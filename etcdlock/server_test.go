@@ -162,3 +162,10 @@ func TestKeyIsUsedAgainUnlessARequestForItMayStillLand(t *testing.T) {
 	locktest.Lasts(t, lease, 300*time.Millisecond)
 	locktest.Must(t, lease.Unlock(ctx))
 }
+
+func TestOneCallersErrorFailsNoOtherInItsBatch(t *testing.T) {
+	server := testserver.Etcd(t)
+	enableAuth(t, server, "distlock/good", "distlock/!")
+	locker, link := locktest.OpenLinked(t, "etcd://app:"+locktest.Secret+"@"+server.Address)
+	locktest.FailsAlone(t, locker, link, "forbidden")
+}

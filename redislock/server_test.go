@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
+
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/faultnet"
 	"github.com/distlock/distlock/internal/harness"
@@ -82,4 +84,50 @@ func TestFailoverDropsNoLockThatReplicasAcknowledged(t *testing.T) {
 		t.Errorf("token %d came after %d", token, dropped.Token())
 	}
 	locktest.Lost(t, dropped, 2*time.Second)
+}
+
+func TestOneCallersErrorFailsNoOtherInItsBatch(t *testing.T) {
+	server := testserver.Redis(t)
+	ctx, admin := t.Context(), testserver.RedisClient(t, server)
+	locktest.Must(t, admin.ACLSetUser(ctx, "app", "on", ">"+locktest.Secret, "+@all", "&*", "~distlock:%*", "~distlock:good*", "~distlock:damaged").Err())
+	locktest.Must(t, admin.Set(ctx, "distlock:%{0}:queue:distlock:damaged", "not a queue", 0).Err())
+	for _, bad := range []string{"forbidden", "damaged"} {
+		locker, link := locktest.OpenLinked(t, "redis://app:"+locktest.Secret+"@"+server.Address)
+		locktest.FailsAlone(t, locker, link, bad)
+	}
+}
+
+func TestFullMemoryIsAnOutageThatCostsNoHolderItsLock(t *testing.T) {
+	server := testserver.Redis(t)
+	locker := locktest.Open(t, "redis://"+server.Address+"?ttl=2s")
+	lease := locktest.Lock(t, locker, "job")
+	locktest.Must(t, testserver.RedisClient(t, server).ConfigSet(t.Context(), "maxmemory", "1").Err())
+	if _, err := locker.Mutex("other").TryLock(t.Context()); !errors.Is(err, distlock.ErrUnavailable) {
+		t.Errorf("TryLock: %v", err)
+	}
+	locktest.Lasts(t, lease, 2500*time.Millisecond)
+	locktest.Must(t, lease.Unlock(t.Context()))
+}
+
+// The scripts parse holders' and waiters' values, which anyone may have written.
+func FuzzStoredValues(f *testing.F) {
+	for _, value := range []string{"", "x", "0:", "1:x", ":dl1x:", "a:dl1x:b:", "99999999999999999999999", "\x00\xff"} {
+		f.Add(value)
+	}
+	server := testserver.Redis(f)
+	client, locker := testserver.RedisClient(f, server), locktest.Open(f, "redis://"+server.Address)
+	living := regexp.MustCompile(`^\d{13,}:`)
+	f.Fuzz(func(t *testing.T, value string) {
+		ctx := t.Context()
+		locktest.Must(t, errors.Join(client.FlushAll(ctx).Err(), client.Set(ctx, "distlock:job", value, 0).Err(),
+			client.ZAdd(ctx, "distlock:%{0}:queue:distlock:job", redis.Z{Member: "id"}).Err(),
+			client.HSet(ctx, "distlock:%{0}:waiters:distlock:job", "id", value).Err()))
+		locktest.Refused(t, locker, "job")
+		if living.MatchString(value) {
+			return // it may be a waiter with a deadline to come
+		}
+		waiter := locktest.Start(ctx, locker, "job")
+		locktest.Must(t, client.Del(ctx, "distlock:job").Err())
+		locktest.Must(t, locktest.Granted(t, waiter, time.Second).Unlock(ctx))
+	})
 }

@@ -233,3 +233,22 @@ func Claims(t testing.TB, count func(ctx context.Context, prefix, name string) (
 	t.Helper()
 	Eventually(t, "the store has the expected claims", func() bool { return Succeeds(count(t.Context(), "distlock", name))(t) == want })
 }
+
+// FailsAlone locks bad in the same batch as good names, and checks that only bad fails.
+func FailsAlone(t testing.TB, locker *distlock.Locker, link *faultnet.Network, bad string) {
+	t.Helper()
+	Cycle(t, locker, "good")
+	link.Delay(100 * time.Millisecond) // the first request is in flight while the others gather
+	defer link.Heal()
+	var good []<-chan Outcome
+	for _, name := range []string{"good-1", "good-2", "good-3", "good-4"} {
+		good = append(good, Start(t.Context(), locker, name))
+	}
+	Eventually(t, "the first request is on its way", func() bool { return link.Pending() > 0 })
+	if _, err := locker.Mutex(bad).Lock(Within(t, Patience)); err == nil || errors.Is(err, distlock.ErrUnavailable) {
+		t.Errorf("%s: %v", bad, err)
+	}
+	for _, result := range good {
+		Must(t, Granted(t, result, Patience).Unlock(t.Context()))
+	}
+}

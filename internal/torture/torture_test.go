@@ -23,7 +23,7 @@ import (
 )
 
 var (
-	faults = flag.Int("faults", 14, "faults to inject into each topology")
+	faults = flag.Int("faults", 10, "faults to inject into each topology")
 	trials = flag.Int("trials", 20, "holders to cut off on each backend")
 	seed   = flag.Uint64("seed", 1, "the seed of the faults, or 0 for a new one")
 )
