@@ -67,10 +67,16 @@ func (s *store) sendAlone(ctx context.Context, t *transaction) {
 
 func (s *store) sendTogether(ctx context.Context, batch []*transaction) {
 	ops := make([]clientv3.Op, len(batch))
+	// etcd 3.4 checks no rights inside a nested transaction, and would grant a lock that
+	// this user cannot release. It does check the else branch, which never runs.
+	rights := make([]clientv3.Op, 0, len(batch))
 	for i, t := range batch {
 		ops[i] = t.op
+		if t.joins != "" {
+			rights = append(rights, clientv3.OpPut(t.joins, ""))
+		}
 	}
-	reply, err := s.exchange(ctx, clientv3.OpTxn(nil, ops, nil))
+	reply, err := s.exchange(ctx, clientv3.OpTxn(nil, ops, rights))
 	for i, t := range batch {
 		switch {
 		case err == nil:
