@@ -115,9 +115,9 @@ func holders(b *testing.B, url string, count int) string {
 		time.Sleep(scaleTTL / 16)
 		bytesEach = min(bytesEach, heapInUse()-before)
 	}
-	usage := fmt.Sprintf("%d goroutines, %d connections", runtime.NumGoroutine()-goroutines, conns.Load())
+	usage := fmt.Sprintf("goroutines %d, connections %d", runtime.NumGoroutine()-goroutines, conns.Load())
 	took += inParallel(func(i int) error { return leases[i].Unlock(context.Background()) }) // fails if one was lost
-	return fmt.Sprintf("%s held: %s B and %s each, %s", grouped(float64(count)), grouped(float64(bytesEach/count)), short(took/time.Duration(count)), usage)
+	return fmt.Sprintf("%s held: %s B and %s each; %s", grouped(float64(count)), grouped(float64(bytesEach/count)), short(took/time.Duration(count)), usage)
 }
 
 func BenchmarkScale(b *testing.B) {
