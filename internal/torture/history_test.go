@@ -51,6 +51,7 @@ func newHistory(ttl time.Duration) *history {
 }
 
 // write is the resource: it refuses a token that is older than the newest it has seen.
+// Clients do not wait for it, so on a busy machine it also refuses writes that were only read late.
 func (h *history) write(pid int, r report) {
 	h.mu.Lock()
 	defer h.mu.Unlock()

@@ -49,7 +49,7 @@ func TestTorture(t *testing.T) {
 		running.Go(func() {
 			t.Run(name, func(t *testing.T) {
 				r, v := torture(t, start(t), seed, *faults, time.Minute)
-				t.Logf("%d faults, %d leases, %d overlaps in a window, %d stale writes refused\n%v", len(r.incidents), v.leases, v.overlaps, v.refusedWrites, r.injected)
+				t.Logf("%d faults, %d leases, %d overlaps in a window, %d late writes refused\n%v", len(r.incidents), v.leases, v.overlaps, v.refusedWrites, r.injected)
 				if len(v.violations) > 0 {
 					t.Errorf("seed %d: %s\nthe timeline is in %s", seed, v.violations[0], r.keepTimeline(v))
 				}
