@@ -13,9 +13,17 @@ import (
 	"github.com/distlock/distlock/internal/locktest"
 )
 
-// counted returns a Locker whose heartbeats are too rare to count, and the number of its round trips so far.
+// rareHeartbeats is a TTL whose renewals are too rare to count.
+func rareHeartbeats(store harness.Store) distlock.Option {
+	if strings.HasPrefix(store.URL, "zk") {
+		return distlock.WithTTL(time.Minute) // the server's limit
+	}
+	return distlock.WithTTL(time.Hour)
+}
+
+// counted returns a Locker, and the number of its round trips so far.
 func counted(t *testing.T, store harness.Store) (*distlock.Locker, func() int) {
-	locker, link := locktest.OpenLinked(t, store.URL, distlock.WithTTL(time.Minute))
+	locker, link := locktest.OpenLinked(t, store.URL, rareHeartbeats(store))
 	locktest.Cycle(t, locker, "job") // connects, and loads scripts
 	locktest.Cycle(t, locker, "job") // keeps ZooKeeper's parent
 	if strings.HasPrefix(store.URL, "etcd") {
@@ -31,19 +39,27 @@ func TestRoundTrips(t *testing.T) {
 			perCycle = 3
 		}
 		t.Run("LoneCaller", func(t *testing.T) {
-			const cycles = 20
+			// Two things rightly cost a cycle more: ZooKeeper has reaped the empty parent,
+			// or the machine stalled for so long that the holder set its watch.
+			const inARow, atMost = 20, 1000
 			locker, requests := counted(t, store)
-			before := requests()
-			for range cycles {
+			cyclesByCost := map[int]int{}
+			for cycle, exact := 0, 0; exact < inARow; cycle++ {
+				if cycle == atMost {
+					t.Fatalf("no %d cycles in a row took %d round trips each; cycles by round trips: %v", inARow, perCycle, cyclesByCost)
+				}
+				before := requests()
 				locktest.Cycle(t, locker, "job")
-			}
-			if sent := requests() - before; sent != cycles*perCycle {
-				t.Errorf("%d round trips for %d cycles", sent, cycles)
+				sent := requests() - before
+				cyclesByCost[sent]++
+				if exact++; sent != perCycle {
+					exact = 0
+				}
 			}
 		})
 		t.Run("TenThousandWaitersSendNothingMoreThanOne", func(t *testing.T) {
 			locker, requests := counted(t, store)
-			lease := locktest.Lock(t, locktest.Open(t, store.URL, distlock.WithTTL(time.Minute)), "job")
+			lease := locktest.Lock(t, locktest.Open(t, store.URL, rareHeartbeats(store)), "job")
 			ctx, cancel := context.WithCancel(t.Context())
 			var waiting sync.WaitGroup
 			defer waiting.Wait()
@@ -70,7 +86,7 @@ func TestConcurrentRequestsShareRoundTrips(t *testing.T) {
 			return // these have a request, or a connection, for each lock
 		}
 		const callers = 64
-		locker, link := locktest.OpenLinked(t, store.URL, distlock.WithTTL(time.Minute))
+		locker, link := locktest.OpenLinked(t, store.URL, rareHeartbeats(store))
 		locktest.Cycle(t, locker, "job")
 		link.Delay(100 * time.Millisecond)
 		before := link.Requests()
