@@ -11,6 +11,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/harness"
 	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
 )
 
 // rareHeartbeats is a TTL whose renewals are too rare to count.
@@ -39,22 +40,14 @@ func TestRoundTrips(t *testing.T) {
 			perCycle = 3
 		}
 		t.Run("LoneCaller", func(t *testing.T) {
-			// Two things rightly cost a cycle more: ZooKeeper has reaped the empty parent,
-			// or the machine stalled for so long that the holder set its watch.
-			const inARow, atMost = 20, 1000
+			const cycles = 20
 			locker, requests := counted(t, store)
-			cyclesByCost := map[int]int{}
-			for cycle, exact := 0, 0; exact < inARow; cycle++ {
-				if cycle == atMost {
-					t.Fatalf("no %d cycles in a row took %d round trips each; cycles by round trips: %v", inARow, perCycle, cyclesByCost)
-				}
-				before := requests()
+			before := requests()
+			for range cycles {
 				locktest.Cycle(t, locker, "job")
-				sent := requests() - before
-				cyclesByCost[sent]++
-				if exact++; sent != perCycle {
-					exact = 0
-				}
+			}
+			if sent := requests() - before; sent != cycles*perCycle {
+				t.Errorf("%d round trips for %d cycles", sent, cycles)
 			}
 		})
 		t.Run("TenThousandWaitersSendNothingMoreThanOne", func(t *testing.T) {
@@ -77,7 +70,7 @@ func TestRoundTrips(t *testing.T) {
 				t.Errorf("%d requests", sent)
 			}
 		})
-	})
+	}, testserver.ZooKeeperNoReaping) // to make a reaped parent again costs two round trips
 }
 
 func TestConcurrentRequestsShareRoundTrips(t *testing.T) {

@@ -16,16 +16,16 @@ type Store struct {
 }
 
 // OnEachStore runs test on a new server of each backend that has one, all at once.
-func OnEachStore(t *testing.T, test func(*testing.T, Store)) {
+func OnEachStore(t *testing.T, test func(*testing.T, Store), zooKeeperSettings ...string) {
 	var running sync.WaitGroup
-	for name, start := range Stores() {
+	for name, start := range Stores(zooKeeperSettings...) {
 		running.Go(func() { t.Run(name, func(t *testing.T) { test(t, start(t)) }) })
 	}
 	running.Wait()
 }
 
 // Stores says how to start each.
-func Stores() map[string]func(*testing.T) Store {
+func Stores(zooKeeperSettings ...string) map[string]func(*testing.T) Store {
 	postgres := func(mode string) func(*testing.T) Store {
 		return func(t *testing.T) Store {
 			server := testserver.Postgres(t)
@@ -42,7 +42,7 @@ func Stores() map[string]func(*testing.T) Store {
 			return Store{Etcd("etcd://"+server.Address+"?", testserver.EtcdClient(t, server)), server}
 		},
 		"zookeeper": func(t *testing.T) Store {
-			server := testserver.ZooKeeper(t)
+			server := testserver.ZooKeeper(t, zooKeeperSettings...)
 			return Store{ZooKeeper("zk://"+server.Address+"?", "", testserver.ZooKeeperClient(t, server)), server}
 		},
 		"advisory": postgres("advisory"),

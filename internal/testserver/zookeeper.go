@@ -15,10 +15,13 @@ import (
 // ZooKeeperTick is the test servers' tickTime. Their sessions last from two ticks to a minute.
 const ZooKeeperTick = 250 * time.Millisecond
 
+// ZooKeeperNoReaping is a setting that leaves empty containers alone for an hour, in place of half a second.
+const ZooKeeperNoReaping = "-Dznode.container.checkIntervalMs=3600000"
+
 // The class path has Debian's server with the jars that its TLS lacks, and the official image's.
 const zooKeeperScript = `dir=$1; id=$2; shift 2
 mkdir -p "$dir/data"; echo "$id" >"$dir/data/myid"; printf '%s\n' "dataDir=$dir/data" "$@" >"$dir/zoo.cfg"
-exec java -Xmx256m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -Dznode.container.checkIntervalMs=500 \
+exec java -Xmx256m -XX:+UseSerialGC -XX:TieredStopAtLevel=1 -Dznode.container.checkIntervalMs=500 $(grep '^-D' "$dir/zoo.cfg") \
 	-cp "/usr/share/java/zookeeper.jar:/usr/share/java/netty-codec.jar:/usr/share/java/netty-resolver.jar:/usr/share/java/netty-transport-native-unix-common.jar:$(echo /apache-zookeeper-*/lib)/*" org.apache.zookeeper.server.quorum.QuorumPeerMain "$dir/zoo.cfg"`
 
 func describeZooKeeper(port, id int, settings ...string) description {
@@ -48,7 +51,7 @@ func ZooKeeperRole(address string) (string, error) {
 	return "", err
 }
 
-// ZooKeeper starts one server. settings are lines of zoo.cfg.
+// ZooKeeper starts one server. settings are lines of zoo.cfg, or Java's -D flags.
 func ZooKeeper(t testing.TB, settings ...string) *Server {
 	t.Helper()
 	return start(t, describeZooKeeper(reservePort(t), 1, settings...))
