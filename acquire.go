@@ -28,15 +28,35 @@ func (m *mutex) acquire(ctx context.Context, try, inDo bool) (*Lease, error) {
 	if m.err != nil {
 		return nil, wrap("lock", m.name, m.err)
 	}
+	lease := newLease(ctx, m, inDo)
+	if err := m.take(ctx, lease, try); err != nil {
+		return nil, err
+	}
+	return lease, nil
+}
+
+// take returns nil once lease has begun.
+func (m *mutex) take(ctx context.Context, lease *Lease, try bool) (err error) {
+	if m.locker.hooks != nil {
+		began := time.Now()
+		lease.report(EventWaiting, 0, nil)
+		defer func() {
+			if err == nil {
+				lease.report(EventAcquired, time.Since(began), nil)
+			} else {
+				lease.report(EventGaveUp, time.Since(began), err)
+			}
+		}()
+	}
 	if ctx.Err() != nil {
-		return nil, wrap("lock", m.name, whyEnded(ctx))
+		err = whyEnded(ctx)
+	} else {
+		err = m.locker.await(ctx, &waiter{lease: lease, try: try || m.try, wake: make(chan struct{}, 1)})
 	}
-	w := &waiter{lease: newLease(ctx, m, inDo), try: try || m.try, wake: make(chan struct{}, 1)}
-	if err := m.locker.await(ctx, w); err != nil {
-		w.lease.end(err)
-		return nil, wrap("lock", m.name, err)
+	if err != nil {
+		lease.cancel(err)
 	}
-	return w.lease, nil
+	return wrap("lock", m.name, err)
 }
 
 // await returns nil once w has its lease.
@@ -58,15 +78,15 @@ func (l *Locker) await(ctx context.Context, w *waiter) error {
 		l.mu.Unlock()
 		return ErrClosed
 	}
-	q := l.lineFor(m.name)
-	if err := q.join(w); err != nil {
+	if err := l.firstLineFor(m.target).join(w); err != nil {
 		l.mu.Unlock()
 		return err
 	}
 	began := time.Now()
 	for ended := false; w.place != nil && !ended; {
-		ended = q.step(waiting, w)
+		ended = w.line.step(waiting, w)
 	}
+	q := w.line
 	timedOut, obstacle, own := w.place != nil, q.obstacle, q.claim
 	if timedOut {
 		q.dismiss(w, errNoAnswer)
@@ -191,7 +211,7 @@ func (c *claim) try(ctx *boundedCall, wait bool) (driver.Status, error) {
 	var err error
 	stored := c.stored
 	if stored == nil {
-		stored, err = l.store.NewClaim(driver.Request{Name: c.line.name, ID: newID(), Listener: c})
+		stored, err = l.store.NewClaim(driver.Request{Name: c.line.name, ID: newID(), Once: c.line.once, Mode: c.line.mode, Listener: c})
 		if err != nil {
 			return driver.Status{}, err
 		}

@@ -163,6 +163,8 @@ func (c *claim) applyClock(now time.Time) {
 	c.lose(errNotRenewed)
 	c.locker.unscheduleRenewal(c)
 	c.expiry.Reset(c.expires.Sub(now))
-	c.line.claim, c.line.obstacle = nil, errNoAnswer
-	c.line.advance()
+	if q := c.line; q.claim == c {
+		q.claim, q.obstacle = nil, errNoAnswer
+		q.advance()
+	}
 }

@@ -30,8 +30,11 @@ func (l *Locker) close() error {
 	running, released := l.releaseIdle()
 	// Time that the functions did not need goes to a Locker with many locks.
 	grace := releaseGrace + min(time.Duration(released)*time.Millisecond, max(functionGrace-time.Since(began), 0))
+	releasing := time.Now()
 	if !l.waitUntil(grace, func() bool { return len(l.claims) <= running }) {
 		l.config.Logger.Warn("distlock: closed before the store confirmed every release; the rest will expire")
+	} else {
+		l.waitUntil(grace-time.Since(releasing), func() bool { return !l.inFirstSweep })
 	}
 	if running == 0 {
 		return l.shutDown()
@@ -58,10 +61,12 @@ func (l *Locker) stopWork() {
 				q.claim.interrupt(nil)
 			}
 		}
-		if q.held() {
-			q.claim.lease.end(ErrClosed)
-		}
 		q.advance()
+	}
+	for c := range l.claims {
+		if c.state == holding {
+			c.lease.end(ErrClosed)
+		}
 	}
 }
 
@@ -72,6 +77,9 @@ func (l *Locker) releaseIdle() (running, released int) {
 	for c := range l.claims {
 		if (c.state == holding || c.state == lapsed) && !c.lease.inDo {
 			c.lease.spoil(ErrClosed)
+			if c.lease.endHold() {
+				c.lease.reportLater(EventReleased, time.Since(c.lease.began), c.lease.stale)
+			}
 			c.retireInBackground()
 			released++
 		}

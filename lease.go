@@ -4,6 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
+	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 )
@@ -18,15 +21,21 @@ type Lease struct {
 	inDo   bool
 	over   atomic.Bool // whether cancel was called
 
+	// A lease on several names has a part for each, and no claim.
+	whole *Lease
+	parts []*Lease
+
 	// Fixed at the grant.
 	claim *claim
 	token int64
-	limit time.Time // of WithMaxHold; zero if there is none
+	began time.Time
 
+	limit      atomic.Int64 // of WithMaxHold, since the Locker's epoch; 0 if there is none
 	limitTimer *time.Timer
 	stale      error // why the lease did not last until Unlock
 	unlocked   bool
 	handedOn   bool
+	holdEnded  bool // by Unlock or by Close, whichever was first
 }
 
 // Context ends when the lease does, with the cause [ErrUnlocked], [ErrLost] or
@@ -37,7 +46,7 @@ func (lease *Lease) Context() context.Context { return &lease.ctx }
 // Token returns the fencing token, which is greater than that of every earlier
 // lease on the name. A resource that refuses tokens older than the newest it
 // has seen is safe from a holder that was paused. Tokens are not consecutive,
-// and are 0 if the backend has none.
+// and are 0 for a reader, a permit or several names, and if the backend has none.
 func (lease *Lease) Token() int64 { return lease.token }
 
 // Unlock ends the lease and releases the lock, even if ctx has ended. ctx bounds
@@ -54,12 +63,16 @@ func (lease *Lease) Unlock(ctx context.Context) error {
 // however many other leases lie between.
 func TokenFrom(ctx context.Context, name string) (int64, bool) {
 	for lease := leaseIn(ctx); lease != nil; lease = lease.outer {
-		if lease.mutex.name == name {
+		if i, found := slices.BinarySearchFunc(lease.parts, name, compareName); found {
+			return lease.parts[i].token, true
+		} else if lease.mutex.name == name && !lease.mutex.once {
 			return lease.token, true
 		}
 	}
 	return 0, false
 }
+
+func compareName(lease *Lease, name string) int { return strings.Compare(lease.mutex.name, name) }
 
 type leaseKey struct{}
 
@@ -104,37 +117,63 @@ func newLease(ctx context.Context, m *mutex, inDo bool) *Lease {
 // nested reports whether the caller that asked for this lease holds another of the same Locker.
 func (lease *Lease) nested() bool {
 	for outer := lease.outer; outer != nil; outer = outer.outer {
-		if outer.mutex.locker == lease.mutex.locker && !outer.unlocked {
+		if outer.mutex.locker == lease.mutex.locker && outer.kept() {
 			return true
 		}
 	}
-	return false
+	return lease.whole != nil && lease.whole.kept()
+}
+
+// kept reports whether the lease has taken a lock that is not unlocked yet.
+func (lease *Lease) kept() bool {
+	if len(lease.parts) > 0 {
+		return lease.parts[0].kept()
+	}
+	return lease.claim != nil && !lease.unlocked
 }
 
 // begin makes the lease the live one of a held claim.
 func (lease *Lease) begin(c *claim, now time.Time) {
-	lease.claim, c.lease = c, lease
-	if c.sequence > 0 {
+	lease.claim, lease.began, c.lease = c, now, lease
+	if c.sequence > 0 && !lease.mutex.mode.Shared {
 		lease.token = c.sequence*tokensPerHold + int64(c.passes)
 	}
 	if lease.inDo {
 		c.locker.running++
 	}
+	lease.startLimit(now)
+}
+
+func (lease *Lease) startLimit(now time.Time) {
 	if maxHold := lease.mutex.maxHold; maxHold > 0 {
-		lease.limit = now.Add(maxHold)
+		elapsed := now.Sub(lease.mutex.locker.epoch)
+		lease.limit.Store(int64(elapsed + min(maxHold, math.MaxInt64-elapsed)))
 		lease.limitTimer = time.AfterFunc(maxHold, lease.readClock)
 	}
 }
 
 func (lease *Lease) end(cause error) {
+	if lease.whole != nil {
+		lease.whole.end(cause)
+	}
 	lease.cancel(cause)
 	lease.over.Store(true)
+}
+
+// endHold reports whether this is the first time.
+func (lease *Lease) endHold() bool {
+	first := !lease.holdEnded
+	lease.holdEnded = true
+	return first
 }
 
 // spoil ends a lease before its Unlock.
 func (lease *Lease) spoil(cause error) {
 	if lease.stale == nil && !lease.unlocked {
 		lease.stale = cause
+		if errors.Is(cause, ErrLost) {
+			lease.reportLater(EventLost, 0, cause)
+		}
 	}
 	if errors.Is(cause, ErrLost) {
 		cause = ErrLost // callers compare context.Cause with ==
@@ -147,6 +186,12 @@ func (lease *Lease) readClock() {
 	if lease.over.Load() {
 		return
 	}
+	for _, part := range lease.parts {
+		part.readClock()
+	}
+	if lease.claim == nil {
+		return
+	}
 	if now := time.Now(); lease.claim.overdue(now) || lease.pastLimit(now) {
 		l := lease.mutex.locker
 		l.mu.Lock()
@@ -156,7 +201,11 @@ func (lease *Lease) readClock() {
 }
 
 func (lease *Lease) pastLimit(now time.Time) bool {
-	return !lease.limit.IsZero() && !now.Before(lease.limit)
+	return lease.limit.Load() != 0 && lease.sinceLimit(now) >= 0
+}
+
+func (lease *Lease) sinceLimit(now time.Time) time.Duration {
+	return now.Sub(lease.mutex.locker.epoch) - time.Duration(lease.limit.Load())
 }
 
 func (lease *Lease) applyClock(now time.Time) {
@@ -167,5 +216,5 @@ func (lease *Lease) applyClock(now time.Time) {
 	}
 	lease.spoil(fmt.Errorf("%w: held for longer than its limit of %v", ErrLost, lease.mutex.maxHold))
 	lease.limitTimer.Stop()
-	lease.limitTimer = time.AfterFunc(lease.limit.Add(c.locker.config.TTL).Sub(now), c.retireNow)
+	lease.limitTimer = time.AfterFunc(c.locker.config.TTL-lease.sinceLimit(now), c.retireNow)
 }

@@ -3,6 +3,7 @@ package distlock
 import (
 	"container/list"
 	"errors"
+	"math"
 	"time"
 )
 
@@ -14,15 +15,29 @@ const (
 	handoffWindow = 10 * time.Millisecond
 )
 
-// A line is one Locker's queue for one name.
+// readerLanes is how many of a Locker's readers of one name have a place of
+// their own in the store while they wait. Those can all go in together.
+const readerLanes = 32
+
+type lineKey struct {
+	target
+	lane int
+}
+
+// A line is one Locker's queue for one name in one mode.
 //
 // However many goroutines wait, the store sees one claim. The waiter at the
 // front drives it from its own goroutine; if that waiter leaves, the next one
 // inherits the claim and its place in the store. While a claim holds, or is in
-// its first attempt to release, nobody drives.
+// its first attempt to release, nobody drives. A shared claim leaves its line
+// when it is granted, and the next waiter starts another.
+//
+// A shared waiter must not overtake the exclusive ones that the store does not
+// see yet. So it stands behind them in their line, and moves to its own as soon
+// as it would be the front.
 type line struct {
-	locker    *Locker
-	name      string
+	locker *Locker
+	lineKey
 	waiters   list.List // of *waiter
 	tries     int       // waiters that cannot wait
 	claim     *claim    // waiting or holding
@@ -34,6 +49,7 @@ type line struct {
 
 type waiter struct {
 	lease   *Lease
+	line    *line
 	try     bool
 	wake    chan struct{}
 	place   *list.Element // nil once the wait is over
@@ -41,13 +57,39 @@ type waiter struct {
 	err     error         // why the wait ended without the lease
 }
 
-func (l *Locker) lineFor(name string) *line {
-	q := l.lines[name]
+func (l *Locker) firstLineFor(t target) *line {
+	if t.mode.Shared {
+		if writers := l.lines[lineKey{target: target{name: t.name}}]; writers != nil && writers.waiters.Len() > 0 {
+			return writers
+		}
+	}
+	return l.lineFor(t)
+}
+
+func (l *Locker) lineFor(t target) *line {
+	key := lineKey{target: t}
+	if t.mode.Shared && t.mode.Permits == 0 {
+		key.lane = l.shortestLane(t)
+	}
+	q := l.lines[key]
 	if q == nil {
-		q = &line{locker: l, name: name}
-		l.lines[name] = q
+		q = &line{locker: l, lineKey: key}
+		l.lines[key] = q
 	}
 	return q
+}
+
+func (l *Locker) shortestLane(t target) (shortest int) {
+	least := math.MaxInt
+	for lane := range readerLanes {
+		q := l.lines[lineKey{t, lane}]
+		if q == nil {
+			return lane
+		} else if q.waiters.Len() < least {
+			shortest, least = lane, q.waiters.Len()
+		}
+	}
+	return shortest
 }
 
 func (q *line) front() *waiter {
@@ -63,7 +105,7 @@ func (q *line) join(w *waiter) error {
 	if w.barredBy(q.obstacle) {
 		return q.obstacle
 	}
-	w.place = q.waiters.PushBack(w)
+	w.line, w.place = q, q.waiters.PushBack(w)
 	if w.try {
 		q.tries++
 	}
@@ -81,6 +123,15 @@ func (w *waiter) barredBy(obstacle error) bool {
 
 // dismiss ends a wait: with the lease if err is nil.
 func (q *line) dismiss(w *waiter, err error) {
+	q.remove(w, err)
+	for next := q.front(); next != nil && next.lease.mutex.mode != q.mode; next = q.front() {
+		if q.remove(next, ErrClosed); !q.locker.closing {
+			next.err = q.locker.lineFor(next.lease.mutex.target).join(next)
+		}
+	}
+}
+
+func (q *line) remove(w *waiter, err error) {
 	q.waiters.Remove(w.place)
 	w.place, w.err = nil, err
 	if w.try {
@@ -95,9 +146,9 @@ func (q *line) report(obstacle error) {
 	if q.tries == 0 && !errors.Is(obstacle, ErrCapacity) {
 		return
 	}
-	for place := q.waiters.Front(); place != nil; {
+	for place := q.waiters.Back(); place != nil; { // from the back, where a dismissal moves nobody ahead
 		w := place.Value.(*waiter)
-		place = place.Next()
+		place = place.Prev()
 		if w.try || w.barredBy(obstacle) {
 			q.dismiss(w, obstacle)
 		}
@@ -109,13 +160,18 @@ func (q *line) grant(now time.Time) {
 	w := q.front()
 	w.lease.begin(q.claim, now)
 	q.dismiss(w, nil)
-	q.report(ErrLocked)
+	if q.mode.Shared {
+		q.claim, q.obstacle = nil, nil
+		q.advance()
+	} else {
+		q.report(ErrLocked)
+	}
 }
 
 // handOn passes the hold to the next local waiter, if its bounds allow.
 func (q *line) handOn(now time.Time) bool {
 	c := q.claim
-	if q.waiters.Len() == 0 || c.passes == tokensPerHold-1 || now.Sub(c.grantedAt) >= handoffWindow {
+	if q.mode.Shared || q.waiters.Len() == 0 || c.passes == tokensPerHold-1 || now.Sub(c.grantedAt) >= handoffWindow {
 		return false
 	}
 	c.passes++
@@ -136,8 +192,8 @@ func (q *line) advance() {
 		q.claim.retireInBackground()
 	default:
 		q.obstacle = nil
-		if q.releasing == 0 && q.locker.lines[q.name] == q {
-			delete(q.locker.lines, q.name)
+		if q.releasing == 0 && q.locker.lines[q.lineKey] == q {
+			delete(q.locker.lines, q.lineKey)
 		}
 	}
 }

@@ -16,6 +16,7 @@ type Locker struct {
 	store  driver.Driver
 	info   driver.Info
 	config driver.Config
+	hooks  []hookSetting
 	epoch  time.Time // origin of the monotonic times that are kept in atomics
 
 	// life ends when the driver is about to close, renewing when Close stops renewals.
@@ -30,11 +31,15 @@ type Locker struct {
 	// lease. It is never held while calling a driver, a logger or a user's context.
 	mu       sync.Mutex
 	closing  bool
-	lines    map[string]*line
+	lines    map[lineKey]*line
 	claims   map[*claim]struct{} // all that may have something in the store
 	running  int                 // leases of Do functions that have not returned
 	renewals renewalQueue
 	renewAt  time.Time // when the renewer will look next; zero if it has no plan
+
+	sweepAt      time.Time     // likewise for the sweeper
+	sweepSooner  chan struct{} // nil until it is started
+	inFirstSweep bool
 }
 
 func newLocker(store driver.Driver, config driver.Config) *Locker {
@@ -42,10 +47,11 @@ func newLocker(store driver.Driver, config driver.Config) *Locker {
 		store:       store,
 		info:        store.Info(),
 		config:      config,
+		hooks:       hooksIn(config),
 		epoch:       time.Now(),
 		renewSooner: make(chan struct{}, 1),
 		closeHeard:  make(chan struct{}, 1),
-		lines:       map[string]*line{},
+		lines:       map[lineKey]*line{},
 		claims:      map[*claim]struct{}{},
 	}
 	l.life, l.endLife = context.WithCancel(context.Background())
@@ -87,33 +93,52 @@ func (l *Locker) TryDo(ctx context.Context, name string, fn func(context.Context
 
 type mutex struct {
 	locker *Locker
-	name   string
+	target
 	lockConfig
 }
 
+// A target is what a claim is for.
+type target struct {
+	name string
+	once bool
+	mode driver.Mode
+}
+
 func (l *Locker) newMutex(name string, options []LockOption) *mutex {
-	m := &mutex{locker: l, name: name}
+	m := &mutex{locker: l, target: target{name: name}}
 	for _, option := range options {
 		option(&m.lockConfig)
 	}
-	if len(name) == 0 || len(name) > maxNameBytes {
-		m.err = fmt.Errorf("%w: it has %d bytes, and must have 1 to %d", ErrInvalidName, len(name), maxNameBytes)
+	if err := checkName(name); err != nil {
+		m.err = err
 	}
 	return m
+}
+
+func checkName(name string) error {
+	if len(name) == 0 || len(name) > maxNameBytes {
+		return fmt.Errorf("%w: it has %d bytes, and must have 1 to %d", ErrInvalidName, len(name), maxNameBytes)
+	}
+	return nil
 }
 
 func (m *mutex) Lock(ctx context.Context) (*Lease, error)    { return m.acquire(ctx, false, false) }
 func (m *mutex) TryLock(ctx context.Context) (*Lease, error) { return m.acquire(ctx, true, false) }
 
-func (m *mutex) do(ctx context.Context, fn func(context.Context) error, try bool) (err error) {
+func (m *mutex) do(ctx context.Context, fn func(context.Context) error, try bool) error {
 	lease, err := m.acquire(ctx, try, true)
 	if err != nil {
 		return err
 	}
+	return lease.run(ctx, fn)
+}
+
+// run calls fn and then unlocks. ctx bounds the wait for the release.
+func (lease *Lease) run(ctx context.Context, fn func(context.Context) error) (err error) {
 	defer func() {
 		cause := context.Cause(lease.Context())
 		if unlockErr := lease.unlock(ctx, doReleasePatience); errors.Is(unlockErr, ErrLost) {
-			err = both(err, wrap("do", m.name, unlockErr))
+			err = both(err, wrap("do", lease.mutex.name, unlockErr))
 		} else if isContextError(err) {
 			err = both(err, cause)
 		}

@@ -27,6 +27,7 @@ var schemePackages = map[string]string{
 	"etcd": "etcdlock", "etcds": "etcdlock",
 	"zk": "zklock", "zookeeper": "zklock", "zks": "zklock",
 	"postgres": "pglock", "postgresql": "pglock",
+	"mysql": "mysqllock", "mariadb": "mysqllock", "memcached": "memcachelock", "memcache": "memcachelock",
 }
 
 var registry = struct {

@@ -12,28 +12,26 @@ const doReleasePatience = time.Second
 // unlock ends the lease, and waits up to patience for the store to confirm.
 func (lease *Lease) unlock(ctx context.Context, patience time.Duration) error {
 	l, c := lease.mutex.locker, lease.claim
+	if c == nil {
+		return lease.unlockParts(ctx, patience)
+	}
 	wasLive := ctx.Err() == nil
 
 	l.mu.Lock()
 	now := time.Now()
 	mine := lease.finish(now)
-	stale, handedOn := lease.stale, lease.handedOn
+	stale, handedOn, first := lease.stale, lease.handedOn, lease.endHold()
 	l.mu.Unlock()
+	if first && l.hooks != nil {
+		defer func() { lease.report(EventReleased, now.Sub(lease.began), stale) }()
+	}
 	if handedOn {
 		return nil
 	}
 
+	ctx, cancel := outliveUnlock(ctx, wasLive)
+	defer cancel()
 	live := ctx.Err() == nil
-	if wasLive && !live && errors.Is(context.Cause(ctx), ErrUnlocked) {
-		// ctx derives from the lease, and this very call ended it.
-		deadline, limited := ctx.Deadline()
-		ctx, live = context.WithoutCancel(ctx), true
-		if limited {
-			var cancel context.CancelFunc
-			ctx, cancel = context.WithDeadline(ctx, deadline)
-			defer cancel()
-		}
-	}
 	if errors.Is(stale, errNotRenewed) {
 		live = false // the store is not answering, and the verdict is in
 	}
@@ -45,7 +43,23 @@ func (lease *Lease) unlock(ctx context.Context, patience time.Duration) error {
 	if stale != nil {
 		return stale
 	}
-	return c.awaitRelease(ctx, patience-time.Since(now))
+	err := c.awaitRelease(ctx, patience-time.Since(now))
+	if first && errors.Is(err, ErrLost) {
+		stale = err
+		lease.report(EventLost, 0, err)
+	}
+	return err
+}
+
+// outliveUnlock revives ctx if it derives from the lease, and this very Unlock ended it.
+func outliveUnlock(ctx context.Context, wasLive bool) (context.Context, context.CancelFunc) {
+	if !wasLive || ctx.Err() == nil || !errors.Is(context.Cause(ctx), ErrUnlocked) {
+		return ctx, func() {}
+	}
+	if deadline, limited := ctx.Deadline(); limited {
+		return context.WithDeadline(context.WithoutCancel(ctx), deadline)
+	}
+	return context.WithoutCancel(ctx), func() {}
 }
 
 // finish marks the lease unlocked, and reports whether the caller must release its claim.

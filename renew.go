@@ -76,6 +76,7 @@ func (l *Locker) renew(due []*claim) {
 			c.drop()
 		case err != nil:
 			failure = err
+			c.lease.reportLater(EventRenewalFailed, 0, err)
 			if c.expires.Sub(now) <= l.info.TTL*3/4 { // or else a later request has succeeded
 				c.failures++
 				l.renewBy(c, now.Add(backoff(c.failures)))

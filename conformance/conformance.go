@@ -29,8 +29,8 @@ type Harness struct {
 	// Claims counts the holders and waiters of one name. It may be nil for a
 	// backend that is not fair.
 	Claims func(ctx context.Context, prefix, name string) (int, error)
-	// Stored counts everything that the store keeps for a prefix, but for
-	// bookkeeping whose size has a fixed bound.
+	// Stored counts everything that the store keeps for a prefix, results too,
+	// but for bookkeeping whose size has a fixed bound.
 	Stored func(ctx context.Context, prefix string) (int, error)
 	// Drop takes a lock from its only claimant, as an operator would.
 	Drop func(ctx context.Context, prefix, name string) error
@@ -58,9 +58,9 @@ func fair(g distlock.Guarantees) bool       { return g.Fair }
 // The properties of one stage run together: they mostly wait. Those that keep
 // the processor busy stay apart from those that measure time.
 var stages = [][]property{
-	{mutualExclusion, fencing, names},
+	{mutualExclusion, fencing, names, results, declared},
 	{deadlockFreedom, ownerOnlyRelease, renewal, toldFirst},
-	{nothingLeftBehind, cleanEnd},
+	{nothingLeftBehind, cleanEnd, inspection},
 	{fairAndQuiet, promptAndHonest},
 }
 

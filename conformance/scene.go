@@ -140,9 +140,13 @@ type outcome struct {
 
 // start calls Lock in the background.
 func (s *scene) start(ctx context.Context, c client) <-chan outcome {
+	return s.startOn(ctx, c.Mutex(name).Lock)
+}
+
+func (*scene) startOn(ctx context.Context, lock func(context.Context) (*distlock.Lease, error)) <-chan outcome {
 	result := make(chan outcome, 1)
 	go func() {
-		lease, err := c.Mutex(name).Lock(ctx)
+		lease, err := lock(ctx)
 		result <- outcome{lease, err}
 	}()
 	return result

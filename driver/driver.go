@@ -48,7 +48,7 @@ type Driver interface {
 
 // A Claim is one bid for one name. The core never overlaps a claim's calls to
 // Try and Release, and never calls Try after Release. Two claims of one driver
-// on one name must exclude each other like any others.
+// on one name must treat each other like any others.
 type Claim interface {
 	// Try takes the lock if it is this claim's turn. Otherwise, if wait is set,
 	// it takes or keeps a place in line. It does not block for the holder.
@@ -69,11 +69,24 @@ type Request struct {
 	Name string
 	// ID is 32 random lower-case hex digits, never used twice.
 	ID string
-	// Shared marks a claim that may hold beside other shared claims. It is
-	// always safe to treat one as exclusive.
-	Shared bool
+	// Once marks the lock that guards the result kept under the key Name. It is
+	// unrelated to every other lock, also with an empty prefix. It is never set
+	// for a driver without [Results].
+	Once bool
+	// Mode is exclusive unless [Guarantees] offers more.
+	Mode
 	// Listener hears what the store says between calls.
 	Listener Listener
+}
+
+// A Mode says with whom a claim may hold. The zero value is exclusive.
+type Mode struct {
+	// Shared claims hold beside those of an equal Mode, if no claim of another
+	// Mode is ahead of them in line.
+	Shared bool
+	// Permits, if positive, is how many shared claims may hold at once. Try fails
+	// if it meets a claim with another positive number.
+	Permits int
 }
 
 // A Listener hears from the store. Its methods return at once and may be called
@@ -90,8 +103,8 @@ type Listener interface {
 type Status struct {
 	// Held reports that the claim has the lock.
 	Held bool
-	// Sequence, for a hold, is below 2^57 and greater than that of every earlier
-	// hold on the name. It is 0 if the store has no fencing.
+	// Sequence, for an exclusive hold, is below 2^57 and greater than that of
+	// every earlier one on the name. It is 0 if the store has no fencing.
 	Sequence int64
 	// Expires, for a hold, is the earliest moment at which the store may let it
 	// go: the time at which a confirming request was sent, plus the TTL.
@@ -115,6 +128,10 @@ type Info struct {
 	// was asked for. Zero means that holds do not expire and need no renewal.
 	TTL        time.Duration
 	Guarantees Guarantees
+	// Results must be set if Guarantees.ResultBytes is positive.
+	Results Results
+	// Inspector must be set if Guarantees.Inspection is.
+	Inspector Inspector
 }
 
 // Guarantees says which parts of the contract a backend keeps. Every backend
@@ -134,4 +151,15 @@ type Guarantees struct {
 	Quiet bool
 	// SurvivesReconnect: a hold outlives the connection on which it was taken.
 	SurvivesReconnect bool
+
+	// Calls for which a backend lacks one of the rest return errors.ErrUnsupported.
+
+	// Readers: the read side of an RWMutex works.
+	Readers bool
+	// Permits: a Semaphore works.
+	Permits bool
+	// Inspection: locks can be inspected, listed and broken.
+	Inspection bool
+	// ResultBytes is the largest result that package once can keep, or 0 if it can keep none.
+	ResultBytes int
 }

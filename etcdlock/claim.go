@@ -13,9 +13,9 @@ import (
 
 // A claim is one key in its name's directory. The oldest key there holds the lock.
 type claim struct {
-	store                 *store
-	directory, id, record string
-	listener              driver.Listener
+	store               *store
+	directory, id, note string
+	listener            driver.Listener
 
 	// These no longer change once the claim holds.
 	lease   *lease
@@ -36,7 +36,7 @@ func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
 	if s.root != "" {
 		directory = s.root + escape.Segment(request.Name) + "/"
 	}
-	return &claim{store: s, directory: directory, id: request.ID, record: s.records.For(request), listener: request.Listener}, nil
+	return &claim{store: s, directory: directory, id: request.ID, note: s.notes.For(request), listener: request.Listener}, nil
 }
 
 func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
@@ -81,7 +81,7 @@ func (c *claim) enqueueAndList(ctx context.Context, wait bool) ([]*mvccpb.KeyVal
 		if !wait {
 			conditions = append(conditions, clientv3.Compare(clientv3.CreateRevision(c.directory), "=", 0).WithPrefix())
 		}
-		put := clientv3.OpPut(c.key, c.record, clientv3.WithLease(c.lease.id))
+		put := clientv3.OpPut(c.key, c.note, clientv3.WithLease(c.lease.id))
 		t = &transaction{op: clientv3.OpTxn(conditions, []clientv3.Op{put, list[0]}, list), joins: c.directory}
 	}
 	if err := c.store.run(ctx, t); err != nil {

@@ -16,7 +16,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/batch"
-	"github.com/distlock/distlock/internal/record"
+	"github.com/distlock/distlock/internal/note"
 	"github.com/distlock/distlock/internal/tasks"
 )
 
@@ -38,9 +38,9 @@ type store struct {
 	client      *clientv3.Client
 	closeClient func()
 	// root starts every key. It is empty if names go in as they are.
-	root    string
-	ttl     time.Duration
-	records record.Writer
+	root  string
+	ttl   time.Duration
+	notes note.Writer
 
 	life    context.Context
 	endLife context.CancelFunc
@@ -58,7 +58,7 @@ type store struct {
 func connect(ctx context.Context, client *clientv3.Client, config driver.Config, closeClient func()) (driver.Driver, error) {
 	s := &store{
 		config: config, client: client, closeClient: closeClient,
-		ttl: config.TTL.Truncate(time.Second), records: record.NewWriter(config.Owner),
+		ttl: config.TTL.Truncate(time.Second), notes: note.NewWriter(config.Owner),
 	}
 	if config.Prefix != "" {
 		s.root = strings.TrimSuffix(config.Prefix, "/") + "/"

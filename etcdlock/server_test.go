@@ -63,7 +63,7 @@ func TestStoredFormat(t *testing.T) {
 	if len(stored) != 1 {
 		t.Fatalf("%v", stored)
 	}
-	pattern := fmt.Sprintf(`^distlock/orders%%2F42%%20%%C3%%A9/%x-[0-9a-f]{32} %s$`, stored[0].Lease, harness.RecordPattern)
+	pattern := fmt.Sprintf(`^distlock/orders%%2F42%%20%%C3%%A9/%x-[0-9a-f]{32} %s$`, stored[0].Lease, harness.NotePattern)
 	if !regexp.MustCompile(pattern).MatchString(string(stored[0].Key)+" "+string(stored[0].Value)) || lease.Token() != stored[0].CreateRevision*64 {
 		t.Errorf("token %d from %v", lease.Token(), stored[0])
 	}

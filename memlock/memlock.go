@@ -15,47 +15,55 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/lockurl"
+	"github.com/distlock/distlock/internal/result"
 )
 
 func init() { distlock.Register("mem", open) }
 
-// Lose takes the lock from whoever holds name in locker's store, as a failover
-// might. The holder's context has ended with [distlock.ErrLost] when Lose
-// returns. It reports whether there was a holder, and panics if locker is not
-// from this package.
+// Lose takes the lock from all who hold name in locker's store, as a failover
+// might. Their contexts have ended with [distlock.ErrLost] when Lose returns. It
+// reports whether there was a holder, and panics if locker is not from this package.
 func Lose(locker *distlock.Locker, name string) bool {
-	s, ok := locker.Driver().(store)
+	s, ok := locker.Driver().(*store)
 	if !ok {
 		panic("memlock: Lose needs a Locker that was opened with mem://")
 	}
-	return lose(key{s, name})
+	return lose(key{space: s.space, name: name}, func(*claim) bool { return true })
 }
 
-func lose(k key) bool {
+func lose(k key, matches func(*claim) bool) (found bool) {
 	memory.Lock()
 	defer memory.Unlock()
-	line := memory.lines[k]
-	if len(line) == 0 || !line[0].held {
-		return false
+	for _, c := range slices.Clone(memory.lines[k]) {
+		if c.Held && matches(c) {
+			found = true
+			c.listener.Lost()
+			c.leave()
+		}
 	}
-	holder := line[0]
-	holder.listener.Lost()
-	holder.leave()
-	return true
+	return found
 }
 
-// memory has every store's lines. The first claim of a line holds, or is about to.
+// memory has every store's lines and results.
 var memory = struct {
 	sync.Mutex
 	lines    map[key][]*claim
+	results  map[key]kept
 	sequence int64
-}{lines: map[key][]*claim{}}
+}{lines: map[key][]*claim{}, results: map[key]kept{}}
 
-type store struct{ name, prefix string }
+// A space is what Lockers share.
+type space struct{ store, prefix string }
 
 type key struct {
-	store store
+	space space
 	name  string
+	once  bool
+}
+
+type store struct {
+	space space
+	owner driver.Owner
 }
 
 func open(_ context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
@@ -63,68 +71,18 @@ func open(_ context.Context, target driver.URL, config driver.Config) (driver.Dr
 	if name == "" {
 		name = rand.Text()
 	}
-	return store{name: strings.ToLower(name), prefix: config.Prefix}, lockurl.RefuseRest(target.Params)
+	return &store{space{strings.ToLower(name), config.Prefix}, config.Owner}, lockurl.RefuseRest(target.Params)
 }
 
-func (store) Info() driver.Info {
-	return driver.Info{Guarantees: driver.Guarantees{Fencing: true, Fair: true, Quiet: true}}
-}
-
-func (s store) NewClaim(request driver.Request) (driver.Claim, error) {
-	return &claim{key: key{s, request.Name}, listener: request.Listener}, nil
+func (s *store) Info() driver.Info {
+	return driver.Info{Results: s, Inspector: s, Guarantees: driver.Guarantees{
+		Fencing: true, Fair: true, Quiet: true, Readers: true, Permits: true, Inspection: true, ResultBytes: result.Large,
+	}}
 }
 
 // Renew is never called, since Info has no TTL.
-func (store) Renew(_ context.Context, claims []driver.Claim) []driver.Renewal {
+func (*store) Renew(_ context.Context, claims []driver.Claim) []driver.Renewal {
 	return make([]driver.Renewal, len(claims))
 }
 
-func (store) Close(context.Context) error { return nil }
-
-type claim struct {
-	key          key
-	listener     driver.Listener
-	queued, held bool
-}
-
-func (c *claim) Try(_ context.Context, wait bool) (driver.Status, error) {
-	memory.Lock()
-	defer memory.Unlock()
-	line := memory.lines[c.key]
-	if !c.queued && (wait || len(line) == 0) {
-		line = append(line, c)
-		memory.lines[c.key], c.queued = line, true
-	}
-	if line[0] != c {
-		return driver.Status{}, nil
-	}
-	c.held = true
-	memory.sequence++
-	return driver.Status{Held: true, Sequence: memory.sequence}, nil
-}
-
-func (c *claim) Release(context.Context) error {
-	memory.Lock()
-	defer memory.Unlock()
-	switch {
-	case c.queued:
-		c.leave()
-	case c.held:
-		return driver.ErrLost
-	}
-	return nil
-}
-
-func (c *claim) leave() {
-	line := memory.lines[c.key]
-	place := slices.Index(line, c)
-	line, c.queued = slices.Delete(line, place, place+1), false
-	if len(line) == 0 {
-		delete(memory.lines, c.key)
-		return
-	}
-	memory.lines[c.key] = line
-	if place == 0 {
-		line[0].listener.Wake()
-	}
-}
+func (*store) Close(context.Context) error { return nil }

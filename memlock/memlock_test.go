@@ -19,19 +19,24 @@ func TestConformance(t *testing.T) {
 				claims += len(line)
 			}
 		}
+		for k := range memory.results {
+			if matches(k) {
+				claims++
+			}
+		}
 		return claims, nil
 	}
 	conformance.Run(t, conformance.Harness{
 		URL: "mem://suite",
 		TTL: time.Second,
 		Claims: func(_ context.Context, prefix, name string) (int, error) {
-			return count(func(k key) bool { return k == key{store{"suite", prefix}, name} })
+			return count(func(k key) bool { return k == key{space{"suite", prefix}, name, false} })
 		},
 		Stored: func(_ context.Context, prefix string) (int, error) {
-			return count(func(k key) bool { return k.store.prefix == prefix })
+			return count(func(k key) bool { return k.space.prefix == prefix })
 		},
 		Drop: func(_ context.Context, prefix, name string) error {
-			if !lose(key{store{"suite", prefix}, name}) {
+			if !lose(key{space{"suite", prefix}, name, false}, func(*claim) bool { return true }) {
 				return errors.New("nobody holds it")
 			}
 			return nil

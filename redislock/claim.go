@@ -30,7 +30,7 @@ func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
 	if request.Shared {
 		mode = "s"
 	}
-	value := request.ID + ":dl1" + mode + ":" + s.wakeups.listener + ":" + s.records.For(request)
+	value := request.ID + ":dl1" + mode + ":" + s.wakeups.listener + ":" + s.notes.For(request)
 	return &claim{store: s, keys: keys, id: request.ID, value: value, listener: request.Listener}, nil
 }
 

@@ -16,7 +16,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/dialer"
-	"github.com/distlock/distlock/internal/record"
+	"github.com/distlock/distlock/internal/note"
 	"github.com/distlock/distlock/internal/tasks"
 )
 
@@ -59,7 +59,7 @@ type store struct {
 
 	cluster clusterClient // nil unless it is one
 	layout  layout
-	records record.Writer
+	notes   note.Writer
 	wakeups wakeups
 	tasks   tasks.Group
 	nodes   sync.Map // address to *batch.Batcher[*operation]
@@ -74,7 +74,7 @@ type clusterClient interface {
 // connect completes the store, and closes it if that fails.
 func (s *store) connect(ctx context.Context) (err error) {
 	s.cluster, _ = s.client.(clusterClient)
-	s.records = record.NewWriter(s.config.Owner)
+	s.notes = note.NewWriter(s.config.Owner)
 	s.wakeups.subscription = s.client.Subscribe(context.Background())
 	defer func() {
 		if err != nil {

@@ -31,7 +31,7 @@ type claim struct {
 	store *store
 	// The node is at parent/stem, followed by its number.
 	parent, stem string
-	record       []byte
+	note         []byte
 	listener     driver.Listener
 	held         bool
 	room         quota.Ticket
@@ -61,7 +61,7 @@ func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
 func (s *store) newClaim(parent string, request driver.Request) *claim {
 	return &claim{
 		store: s, parent: parent, stem: "_c_" + request.ID + "-" + s.marker,
-		record: []byte(s.records.For(request)), listener: request.Listener, turn: make(chan struct{}, 1),
+		note: []byte(s.notes.For(request)), listener: request.Listener, turn: make(chan struct{}, 1),
 	}
 }
 
@@ -154,7 +154,7 @@ func (c *claim) enqueue(current *session) error {
 	if c.node == "" {
 		var node string
 		err := s.write(current, func() (err error) {
-			node, err = s.client.Create(c.parent+"/"+c.stem, c.record, zk.FlagEphemeralSequential, s.acl)
+			node, err = s.client.Create(c.parent+"/"+c.stem, c.note, zk.FlagEphemeralSequential, s.acl)
 			return err
 		})
 		if errors.Is(err, zk.ErrNoNode) {

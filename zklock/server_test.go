@@ -49,7 +49,7 @@ func TestStoredFormat(t *testing.T) {
 	locktest.Must(t, err)
 	data, node, err := client.Get(parent + "/" + children[0])
 	locktest.Must(t, err)
-	if !regexp.MustCompile(`^_c_[0-9a-f]{32}-lock-0000000000 `+harness.RecordPattern+`$`).MatchString(children[0]+" "+string(data)) || node.EphemeralOwner == 0 {
+	if !regexp.MustCompile(`^_c_[0-9a-f]{32}-lock-0000000000 `+harness.NotePattern+`$`).MatchString(children[0]+" "+string(data)) || node.EphemeralOwner == 0 {
 		t.Errorf("%q has %s", children, data)
 	}
 	if lease.Token() != stat.Pzxid*64 {

@@ -19,8 +19,8 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/lockurl"
+	"github.com/distlock/distlock/internal/note"
 	"github.com/distlock/distlock/internal/quota"
-	"github.com/distlock/distlock/internal/record"
 )
 
 // Config says how to reach an ensemble.
@@ -85,7 +85,7 @@ type store struct {
 	verbatim bool
 	marker   string
 	acl      []zk.ACL
-	records  record.Writer
+	notes    note.Writer
 	parents  recentParents
 	paths    quota.Quota // in bytes
 	// ttl is how long a confirmation can be relied on.
@@ -100,7 +100,7 @@ var markerPattern = regexp.MustCompile(`^[A-Za-z_-]+$`)
 func (ensemble Config) connect(ctx context.Context, config driver.Config) (driver.Driver, error) {
 	s := &store{
 		root: strings.TrimSuffix(path.Join("/", ensemble.Chroot, config.Prefix), "/"), verbatim: config.Prefix == "",
-		marker: cmp.Or(ensemble.Marker, "lock-"), acl: zk.WorldACL(zk.PermAll), records: record.NewWriter(config.Owner),
+		marker: cmp.Or(ensemble.Marker, "lock-"), acl: zk.WorldACL(zk.PermAll), notes: note.NewWriter(config.Owner),
 	}
 	s.paths.Limit = cmp.Or(ensemble.MaxPathBytes, 1000000)
 	switch {

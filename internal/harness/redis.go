@@ -17,8 +17,8 @@ import (
 // TTL is short enough for a quick suite, and long enough for a busy machine.
 const TTL = 2 * time.Second
 
-// RecordPattern matches the note that an exclusive claim leaves for operators.
-const RecordPattern = `\{"v":1,"owner":"[^"]+","host":"[^"]*","pid":\d+,"mode":"exclusive","since":\d{13}\}`
+// NotePattern matches the note that an exclusive claim leaves for operators.
+const NotePattern = `\{"v":1,"owner":"[^"]+","host":"[^"]*","pid":\d+,"mode":"exclusive","since":\d{13}\}`
 
 var errNotHeld = errors.New("nobody holds the lock")
 

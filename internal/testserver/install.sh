@@ -2,7 +2,7 @@
 # Installs the Debian packages that the tests need and this machine lacks.
 set -eu
 packages="gcc libc6-dev redis-server etcd-server etcd-client zookeeper postgresql pgbouncer
-	default-jdk-headless libcurator-recipes-java debootstrap"
+	mariadb-server memcached apache2-utils default-jdk-headless libcurator-recipes-java debootstrap"
 
 if ! command -v apt-get >/dev/null; then
 	echo "This is not Debian, so nothing is installed. The tests need:" $packages >&2

@@ -1,0 +1,83 @@
+package distlock
+
+import (
+	"context"
+	"time"
+
+	"github.com/distlock/distlock/driver"
+)
+
+// An EventKind says what happened to one attempt to take one name.
+type EventKind int
+
+// EventWaiting comes first, and is followed by EventAcquired or EventGaveUp. Later releases may add kinds.
+const (
+	// EventWaiting: a caller has asked for the lock.
+	EventWaiting EventKind = iota + 1
+	// EventAcquired: it has the lock, after a wait of Duration.
+	EventAcquired
+	// EventGaveUp: it has stopped waiting after Duration, with Err.
+	EventGaveUp
+	// EventRenewalFailed: one renewal failed with Err, and will be tried again.
+	EventRenewalFailed
+	// EventLost: the lease was lost, for the reason Err. It may arrive before
+	// EventAcquired or after EventReleased.
+	EventLost
+	// EventReleased: the first Unlock, or Close, has ended a hold of Duration. Err is set if the lease did not last.
+	EventReleased
+)
+
+// An Event is one step in the life of a lease.
+type Event struct {
+	Kind EventKind
+	Name string
+	// Shared marks a reader or a permit.
+	Shared bool
+	// Token is 0 until the lock is acquired.
+	Token    int64
+	Duration time.Duration
+	Err      error
+}
+
+// WithHook calls hook at each step of every lease, with a context that has the
+// values of the one given to Lock. A lock over several names reports each. hook
+// is called from many goroutines, and should be quick. Several hooks run in turn.
+func WithHook(hook func(context.Context, Event)) Option {
+	return func(config *driver.Config) {
+		if hook != nil {
+			config.Settings = append(config.Settings, hookSetting(hook))
+		}
+	}
+}
+
+type hookSetting func(context.Context, Event)
+
+func (hookSetting) Backend() string { return "distlock" }
+
+func hooksIn(config driver.Config) (hooks []hookSetting) {
+	for _, setting := range config.Settings {
+		if hook, ok := setting.(hookSetting); ok {
+			hooks = append(hooks, hook)
+		}
+	}
+	return hooks
+}
+
+// report runs the hooks, without mu.
+func (lease *Lease) report(kind EventKind, duration time.Duration, err error) {
+	m := lease.mutex
+	if m.locker.hooks == nil {
+		return
+	}
+	event := Event{Kind: kind, Name: m.name, Shared: m.mode.Shared, Token: lease.token, Duration: duration, Err: err}
+	for _, hook := range m.locker.hooks {
+		hook(context.WithoutCancel(lease.ctx.Context), event)
+	}
+}
+
+// reportLater is report for a caller that has mu. A hook may block, and must not delay any holder's notice.
+func (lease *Lease) reportLater(kind EventKind, duration time.Duration, err error) {
+	if l := lease.mutex.locker; l.hooks != nil && l.life.Err() == nil {
+		l.goroutines.Go(func() { lease.report(kind, duration, err) })
+	}
+}

@@ -1,0 +1,157 @@
+package distlock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"time"
+
+	"github.com/distlock/distlock/driver"
+)
+
+// A Line is those who hold one lock and those who wait for it.
+type Line struct {
+	Name    string
+	Holders []Claimant
+	// Waiters are in order. A Locker's goroutines wait for a Mutex as one.
+	Waiters []Claimant
+}
+
+// A Claimant is a holder or a waiter. What the store does not know is left zero.
+type Claimant struct {
+	// Owner is the label from [WithOwner].
+	Owner string
+	Host  string
+	PID   int
+	// Since is when it asked for the lock, by its own clock.
+	Since time.Time
+	// Token is that of a holder's first lease. One that was passed on within the Locker is up to 63 higher.
+	Token int64
+	// Shared marks a reader, or, if Permits is positive, one of that many permits.
+	Shared  bool
+	Permits int
+	// Foreign marks a client of another library.
+	Foreign bool
+	// OtherLocks counts the locks that [Locker.Break] would end too, since they are on the same connection.
+	OtherLocks int
+
+	name   string
+	stored driver.Claimant
+}
+
+func newLine(name string, claimants []driver.Claimant) Line {
+	line := Line{Name: name}
+	for _, stored := range claimants {
+		c := Claimant{
+			Owner: stored.Owner.Label, Host: stored.Owner.Host, PID: stored.Owner.PID, Since: stored.Since,
+			Shared: stored.Shared, Permits: stored.Permits, Foreign: stored.Foreign, OtherLocks: stored.OtherLocks,
+			name: name, stored: stored,
+		}
+		if !stored.Held {
+			line.Waiters = append(line.Waiters, c)
+			continue
+		}
+		if !stored.Shared {
+			c.Token = stored.Sequence * tokensPerHold
+		}
+		line.Holders = append(line.Holders, c)
+	}
+	return line
+}
+
+// Inspect shows who holds the lock on name and who waits for it, in any process.
+// Like List and Break, it returns [errors.ErrUnsupported] unless [Guarantees]
+// has Inspection, and does not wait through an outage.
+func (l *Locker) Inspect(ctx context.Context, name string) (Line, error) {
+	var claimants []driver.Claimant
+	err := checkName(name)
+	if err == nil {
+		err = l.inspecting(ctx, func(ctx context.Context) (err error) {
+			claimants, err = l.info.Inspector.Inspect(ctx, name)
+			return err
+		})
+	}
+	return newLine(name, claimants), wrap("inspect", name, err)
+}
+
+// List yields the locks in use whose names start with prefix, in no particular
+// order. It reads a page at a time as the loop goes on, so it is no snapshot.
+// An error is its last item.
+func (l *Locker) List(ctx context.Context, prefix string) iter.Seq2[Line, error] {
+	return func(yield func(Line, error) bool) {
+		if err := l.canInspect(ctx); err != nil {
+			yield(Line{}, wrap("list", prefix, err))
+			return
+		}
+		// Only the store's time is bounded, not the loop's.
+		bounded, cancel := context.WithCancel(ctx)
+		defer cancel()
+		silence := time.AfterFunc(inspectionPatience, cancel)
+		defer silence.Stop()
+		for line, err := range l.info.Inspector.List(bounded, prefix) {
+			silence.Stop()
+			if err != nil {
+				yield(Line{}, wrap("list", prefix, l.blame(ctx, bounded, err)))
+				return
+			}
+			if len(line.Claimants) > 0 && !yield(newLine(line.Name, line.Claimants), nil) {
+				return
+			}
+			silence.Reset(inspectionPatience)
+		}
+	}
+}
+
+// Break takes the lock from a holder that Inspect or List reported, and the next
+// waiter goes in with a greater token. If that very hold has ended meanwhile, it
+// touches nothing and returns [ErrLost].
+//
+// The holder is told at once if the store says so, and otherwise at its next
+// renewal. Until it has stopped, only tokens keep its writes out.
+func (l *Locker) Break(ctx context.Context, holder Claimant) error {
+	if !holder.stored.Held {
+		return errors.New("distlock: break: give one of the Holders that Inspect or List returned")
+	}
+	err := l.inspecting(ctx, func(ctx context.Context) error { return l.info.Inspector.Break(ctx, holder.name, holder.stored) })
+	if errors.Is(err, ErrLost) {
+		err = fmt.Errorf("%w: that hold has ended already, so nothing was broken; inspect the lock again", ErrLost)
+	}
+	return wrap("break", holder.name, err)
+}
+
+const inspectionPatience = 10 * time.Second
+
+func (l *Locker) canInspect(ctx context.Context) error {
+	switch {
+	case !l.info.Guarantees.Inspection:
+		return unsupported("inspection")
+	case l.renewing.Err() != nil:
+		return ErrClosed
+	}
+	return whyEnded(ctx)
+}
+
+func (l *Locker) inspecting(ctx context.Context, call func(context.Context) error) error {
+	if err := l.canInspect(ctx); err != nil {
+		return err
+	}
+	bounded, cancel := context.WithTimeout(ctx, inspectionPatience)
+	defer cancel()
+	return l.blame(ctx, bounded, call(bounded))
+}
+
+// blame says whether the caller, Close or a silent store cut short a call that was made with bounded.
+func (l *Locker) blame(ctx, bounded context.Context, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case l.life.Err() != nil:
+		return ErrClosed
+	case ctx.Err() != nil:
+		return both(whyEnded(ctx), err)
+	case bounded.Err() != nil || isContextError(err):
+		return asOutage(err)
+	}
+	return err
+}

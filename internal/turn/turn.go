@@ -1,0 +1,81 @@
+// Package turn has the one rule that says which claims in a line hold, and the
+// tags by which stores keep their modes. The tags are a stored format.
+package turn
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/distlock/distlock/driver"
+)
+
+// Tag is "x" for an exclusive claim, "s" for a reader, and "s3" for one of three permits.
+func Tag(mode driver.Mode) string {
+	switch {
+	case mode.Permits > 0:
+		return "s" + strconv.Itoa(mode.Permits)
+	case mode.Shared:
+		return "s"
+	}
+	return "x"
+}
+
+// ParseTag takes whatever it does not know for exclusive, which is always safe.
+func ParseTag(tag string) driver.Mode {
+	permits, err := strconv.ParseUint(strings.TrimPrefix(tag, "s"), 10, 31)
+	if tag == "s" || strings.HasPrefix(tag, "s") && err == nil {
+		return driver.Mode{Shared: true, Permits: int(permits)}
+	}
+	return driver.Mode{}
+}
+
+// A Verdict is where a claim stands.
+type Verdict struct {
+	Holds bool
+	// Blocker, for a claim that waits, is the index of one that must leave
+	// first. It is Anyone if the claim only lacks a permit.
+	Blocker int
+}
+
+// Anyone means that any claim's leaving may let a waiter in.
+const Anyone = -1
+
+// Judge places a claim behind those ahead of it, which are in order. A shared
+// claim holds if all of them have its mode, and leave it a permit.
+func Judge(own driver.Mode, ahead []driver.Mode) (Verdict, error) {
+	for _, other := range ahead {
+		if own.Permits > 0 && other.Permits > 0 && other != own {
+			return Verdict{}, Disagreement(own.Permits, other.Permits)
+		}
+	}
+	for i, other := range slices.Backward(ahead) {
+		if !own.Shared || other != own {
+			return Verdict{Blocker: i}, nil
+		}
+	}
+	return Verdict{Holds: Follows(own, own, len(ahead)), Blocker: Anyone}, nil
+}
+
+// Follows reports whether a claim holds when that many holders, all in the mode first, are ahead of it.
+func Follows(first, own driver.Mode, holders int) bool {
+	return holders == 0 || own.Shared && own == first && (own.Permits == 0 || holders < own.Permits)
+}
+
+// MarkHolders sets Held in a line that is in order.
+func MarkHolders(line []driver.Claimant) {
+	for i := 0; i < len(line) && Follows(line[0].Mode, line[i].Mode, i); i++ {
+		line[i].Held = true
+	}
+}
+
+// A DisagreementError says that a semaphore is in use with another number of permits.
+type DisagreementError struct{ own, other int }
+
+// Disagreement returns a [DisagreementError].
+func Disagreement(own, other int) error { return DisagreementError{own, other} }
+
+func (e DisagreementError) Error() string {
+	return fmt.Sprintf("this semaphore is in use with %d permits, not %d: give every caller the same number, or use a new name to change it", e.other, e.own)
+}

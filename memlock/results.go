@@ -1,0 +1,48 @@
+package memlock
+
+import (
+	"bytes"
+	"context"
+	"time"
+
+	"github.com/distlock/distlock/driver"
+)
+
+type kept struct {
+	driver.Result
+	until time.Time
+}
+
+func (s *store) Load(_ context.Context, name string) ([]byte, error) {
+	memory.Lock()
+	defer memory.Unlock()
+	if found := memory.results[key{s.space, name, true}]; time.Now().Before(found.until) {
+		return bytes.Clone(found.Value), nil
+	}
+	return nil, nil
+}
+
+func (s *store) Save(_ context.Context, result driver.Result) error {
+	memory.Lock()
+	defer memory.Unlock()
+	k, now := key{s.space, result.Key, true}, time.Now()
+	if found := memory.results[k]; found.Token <= result.Token || !now.Before(found.until) {
+		memory.results[k] = kept{result, now.Add(result.Keep)}
+	}
+	return nil
+}
+
+func (s *store) Sweep(context.Context) (next time.Duration, _ error) {
+	memory.Lock()
+	defer memory.Unlock()
+	for k, found := range memory.results {
+		switch left := time.Until(found.until); {
+		case k.space != s.space:
+		case left <= 0:
+			delete(memory.results, k)
+		case next == 0 || left < next:
+			next = left
+		}
+	}
+	return next, nil
+}

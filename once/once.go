@@ -1,0 +1,40 @@
+// Package once runs a function once for a key, among all the processes that
+// share a store, and gives its result to everyone who asks again.
+//
+// A crash between the function's effect and the saving of its result runs the
+// function again. docs/once.md shows how a unique key closes that gap.
+package once
+
+import (
+	"context"
+	"time"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/result"
+)
+
+// ErrTooLarge means that the function returned more than the Locker's
+// Guarantees().ResultBytes. It has run, and does not run again while the key is kept.
+var ErrTooLarge = result.ErrTooLarge
+
+// Do returns the result that is kept for key. If there is none, it waits for the
+// key's lock, looks again, runs fn, and keeps what fn returns for the time keep.
+// A fn that fails, panics or is killed leaves the key free.
+//
+// A key is any 1 to 1,024 bytes, and has nothing to do with the lock of that
+// name. fn's context is as in [distlock.Locker.Do].
+//
+// If fn succeeded in this call, its result is returned, and is not nil, even
+// beside an error: [ErrTooLarge], [distlock.ErrLost] if another may have run
+// too, or the reason why the result could not be saved. A store that keeps no
+// results gives [errors.ErrUnsupported].
+func Do(ctx context.Context, locker *distlock.Locker, key string, keep time.Duration,
+	fn func(context.Context) ([]byte, error), options ...distlock.LockOption) ([]byte, error) {
+	return locker.Mutex(key, options...).(result.Keeper).Once(ctx, keep, false, fn)
+}
+
+// TryDo is [Do], but returns [distlock.ErrLocked] while another caller runs fn for the key.
+func TryDo(ctx context.Context, locker *distlock.Locker, key string, keep time.Duration,
+	fn func(context.Context) ([]byte, error), options ...distlock.LockOption) ([]byte, error) {
+	return locker.Mutex(key, options...).(result.Keeper).Once(ctx, keep, true, fn)
+}
