@@ -7,5 +7,5 @@ RUN printf '#!/bin/sh\nexit 101\n' >/usr/sbin/policy-rc.d && chmod +x /usr/sbin/
  && apt-get update \
  && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
       -o Dpkg::Options::=--force-confold -o Dpkg::Options::=--force-unsafe-io \
-      redis-server etcd-server zookeeper postgresql \
+      redis-server etcd-server zookeeper postgresql mariadb-server memcached \
  && apt-get clean && rm -rf /var/lib/apt/lists/*
