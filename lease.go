@@ -141,6 +141,9 @@ func (lease *Lease) begin(c *claim, now time.Time) {
 	if lease.inDo {
 		c.locker.running++
 	}
+	if whole := lease.whole; whole != nil {
+		whole.parts = append(whole.parts, lease)
+	}
 	lease.startLimit(now)
 }
 
@@ -175,10 +178,29 @@ func (lease *Lease) spoil(cause error) {
 			lease.reportLater(EventLost, 0, cause)
 		}
 	}
-	if errors.Is(cause, ErrLost) {
-		cause = ErrLost // callers compare context.Cause with ==
+	if !errors.Is(cause, ErrLost) {
+		lease.end(cause)
+		return
 	}
-	lease.end(cause)
+	lease.end(ErrLost) // callers compare context.Cause with ==
+	if whole := lease.whole; whole != nil && whole.stale == nil {
+		whole.stale = cause
+		for _, part := range whole.parts {
+			part.abandon(cause, lease.mutex.locker.config.TTL)
+		}
+	}
+}
+
+// abandon ends a lease whose hold still stands. The holder gets some time to stop and unlock.
+func (lease *Lease) abandon(cause error, grace time.Duration) {
+	if lease.unlocked || lease.stale != nil {
+		return
+	}
+	lease.spoil(cause)
+	if lease.limitTimer != nil {
+		lease.limitTimer.Stop()
+	}
+	lease.limitTimer = time.AfterFunc(grace, lease.claim.retireNow)
 }
 
 // readClock ends the lease if its time is up, without waiting for a timer.
@@ -211,10 +233,7 @@ func (lease *Lease) sinceLimit(now time.Time) time.Duration {
 func (lease *Lease) applyClock(now time.Time) {
 	c := lease.claim
 	c.applyClock(now)
-	if lease.unlocked || lease.stale != nil || !lease.pastLimit(now) {
-		return
+	if lease.pastLimit(now) {
+		lease.abandon(fmt.Errorf("%w: held for longer than its limit of %v", ErrLost, lease.mutex.maxHold), c.locker.config.TTL-lease.sinceLimit(now))
 	}
-	lease.spoil(fmt.Errorf("%w: held for longer than its limit of %v", ErrLost, lease.mutex.maxHold))
-	lease.limitTimer.Stop()
-	lease.limitTimer = time.AfterFunc(c.locker.config.TTL-lease.sinceLimit(now), c.retireNow)
 }

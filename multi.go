@@ -75,7 +75,6 @@ func (m *multiMutex) takeAll(ctx context.Context, whole *Lease, try bool, began 
 		if err := single.take(waiting, part, try); err != nil {
 			return err
 		}
-		whole.parts = append(whole.parts, part)
 	}
 	if whole.Context().Err() != nil {
 		return wrap("lock", m.whole.name, context.Cause(whole.Context()))

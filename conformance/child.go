@@ -41,6 +41,7 @@ func init() {
 type part struct {
 	URL, Prefix string
 	TTL         time.Duration
+	Adapter     adapter
 	// Waiters makes that many Lockers queue for ever.
 	Waiters int
 	// Increments adds that much to the file Counter, one at a time under the lock.
@@ -62,19 +63,20 @@ func playPart(encoded string) error {
 		os.Exit(1) // the parent is gone
 	}()
 	ctx := context.Background()
-	lockers := make([]*distlock.Locker, max(p.Waiters, 1))
+	lockers, cast := make([]contender, max(p.Waiters, 1)), newCast(p.Adapter)
 	for i := range lockers {
-		var err error
-		if lockers[i], err = distlock.Open(ctx, p.URL, distlock.WithPrefix(p.Prefix), distlock.WithTTL(p.TTL)); err != nil {
+		locker, err := distlock.Open(ctx, p.URL, distlock.WithPrefix(p.Prefix), distlock.WithTTL(p.TTL))
+		if err != nil {
 			return err
 		}
+		lockers[i] = contender{locker, cast}
 	}
 	fmt.Println("ready")
 	<-orders
 
 	switch {
 	case p.Waiters > 0:
-		together(lockers, func(locker *distlock.Locker) { _, _ = locker.Mutex(name).Lock(ctx) })
+		together(lockers, func(locker contender) { _, _ = locker.Mutex(name).Lock(ctx) })
 		return errors.New("the waiters stopped waiting")
 	case p.Increments > 0:
 		if err := incrementFile(ctx, lockers[0], p.Counter, p.Increments); err != nil {
@@ -95,7 +97,7 @@ func playPart(encoded string) error {
 }
 
 // incrementFile reads and then writes, so only the lock keeps the total right.
-func incrementFile(ctx context.Context, locker *distlock.Locker, path string, times int) error {
+func incrementFile(ctx context.Context, locker contender, path string, times int) error {
 	var (
 		mu       sync.Mutex
 		failures error
@@ -129,12 +131,16 @@ type child struct {
 	process *os.Process
 	orders  io.Writer
 	lines   chan string
+	token   int64 // of a holder
 }
 
 // spawn returns once the child has opened the store. It starts on its part at proceed.
 func (s *scene) spawn(p part) *child {
 	s.Helper()
 	p.URL, p.Prefix, p.TTL = s.URL, s.prefix, s.TTL
+	if p.Adapter == plain && (s.cast.adapter != asReader || s.cast.reads(nil, name) != nil) {
+		p.Adapter = s.cast.adapter
+	}
 	encoded, err := json.Marshal(p)
 	s.must(err)
 	self, err := os.Executable()
@@ -165,11 +171,19 @@ func (s *scene) spawn(p part) *child {
 // spawnHolder returns a child that holds the lock, and its token.
 func (s *scene) spawnHolder() (*child, int64) {
 	s.Helper()
-	c := s.spawn(part{})
+	c := s.spawnHolderAs(plain)
+	return c, c.token
+}
+
+// spawnHolderAs uses the scene's own adapter if it is given none.
+func (s *scene) spawnHolderAs(through adapter) *child {
+	s.Helper()
+	c := s.spawn(part{Adapter: through})
 	c.proceed()
-	token, err := strconv.ParseInt(receive(s, "the child takes the lock", c.lines, patience), 10, 64)
+	var err error
+	c.token, err = strconv.ParseInt(receive(s, "the child takes the lock", c.lines, patience), 10, 64)
 	s.must(err)
-	return c, token
+	return c
 }
 
 func (c *child) proceed() {

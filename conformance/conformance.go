@@ -8,6 +8,7 @@ package conformance
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"testing"
 	"time"
@@ -62,11 +63,38 @@ var stages = [][]property{
 	{deadlockFreedom, ownerOnlyRelease, renewal, toldFirst},
 	{nothingLeftBehind, cleanEnd, inspection},
 	{fairAndQuiet, promptAndHonest},
+	{readers, permits, severalNames, leadership},
 }
 
-// Run checks every clause of the contract, each in a subtest of its name. It
-// skips only what the backend's Guarantees declare that it does not keep.
+var adaptedStages = [][]property{
+	{mutualExclusion, nothingLeftBehind},
+	{deadlockFreedom, ownerOnlyRelease, renewal, toldFirst},
+	{fairAndQuiet, promptAndHonest, cleanEnd},
+}
+
+// aboutDo lists the checks that mean nothing for a primitive that has no Do.
+var aboutDo = []string{
+	"NestedLockShowsTheLossOfTheOuter", "CloseLetsFunctionsReturn", "DoReleasesAfterAnErrorOrAPanic", "SlowReleaseDoesNotFailTheWork",
+}
+
+// Run checks every clause of the contract, and what is particular to each
+// primitive, in a subtest of its name. It skips only what the backend's
+// Guarantees declare that it does not keep.
 func Run(t *testing.T, harness Harness) {
+	t.Helper()
+	runStages(t, harness, stages, plain)
+}
+
+// RunAdapted checks the clauses again with a reader, a permit and a lock on
+// several names in the place of a Mutex. It takes twice as long as [Run].
+func RunAdapted(t *testing.T, harness Harness) {
+	t.Helper()
+	for _, through := range []adapter{asReader, asPermit, asSeveral} {
+		t.Run(string(through), func(t *testing.T) { runStages(t, harness, adaptedStages, through) })
+	}
+}
+
+func runStages(t *testing.T, harness Harness, stages [][]property, through adapter) {
 	t.Helper()
 	locker, err := distlock.Open(t.Context(), harness.URL, distlock.WithTTL(harness.TTL))
 	if err != nil {
@@ -79,15 +107,24 @@ func Run(t *testing.T, harness Harness) {
 	if harness.Stored == nil || harness.Drop == nil || harness.Claims == nil && guarantees.Fair {
 		t.Fatal("the harness needs Stored and Drop, and Claims if the backend is fair")
 	}
+	if !through.offered(guarantees) {
+		t.Skipf("not offered by %+v", guarantees)
+	}
+	if through == asPermit || through == asSeveral {
+		guarantees.Fencing = false // so the checks require tokens of 0
+	}
 	for _, stage := range stages {
 		together(stage, func(p property) {
 			t.Run(p.name, func(t *testing.T) {
 				together(p.checks, func(c check) {
+					if through != plain && slices.Contains(aboutDo, c.name) {
+						return
+					}
 					t.Run(c.name, func(t *testing.T) {
 						if !c.needs(guarantees) {
 							t.Skipf("not promised by %+v", guarantees)
 						}
-						c.run(newScene(t, harness, guarantees))
+						c.run(newScene(t, harness, guarantees, through))
 					})
 				})
 			})

@@ -85,7 +85,7 @@ func (s *scene) contend(mutexes []distlock.Mutex, rounds int) {
 			if inside.Add(1) != 1 {
 				s.Error("two holders at once")
 			}
-			if last := lastToken.Swap(lease.Token()); s.guarantees.Fencing && lease.Token() <= last {
+			if last := lastToken.Swap(lease.Token()); s.guarantees.Fencing && lease.Token() <= last && !s.byReader(lease.Token()) {
 				s.Errorf("token %d came after %d", lease.Token(), last)
 			}
 			time.Sleep(time.Millisecond) // work, which leaves room for an intruder

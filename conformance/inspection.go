@@ -137,7 +137,7 @@ var inspection = property{"Inspection", []check{
 			s.Fatalf("%d other locks were announced", holder.OtherLocks)
 		}
 	}},
-	{"SharedHoldersAreShownAndBrokenAlone", func(g distlock.Guarantees) bool { return g.Inspection && g.Permits }, func(s *scene) {
+	{"SharedHoldersAreShownAndBrokenAlone", allOf(inspectable, permitting), func(s *scene) {
 		var leases []*distlock.Lease
 		for _, owner := range []string{"0", "1"} {
 			lease, err := s.open(distlock.WithOwner(owner)).Semaphore(name, 2).Lock(s.within(patience))
@@ -156,7 +156,7 @@ var inspection = property{"Inspection", []check{
 		s.ends(leases[1].Context(), distlock.ErrLost, s.TTL/3+prompt/2)
 		s.lasts(leases[0], s.TTL/2)
 	}},
-	{"OutageIsReported", func(g distlock.Guarantees) bool { return g.Inspection && network(g) }, func(s *scene) {
+	{"OutageIsReported", allOf(inspectable, network), func(s *scene) {
 		a := s.open()
 		a.link.Blackhole()
 		began := time.Now()

@@ -116,7 +116,7 @@ var results = property{"Results", []check{
 			return stored == 0
 		})
 	}},
-	{"ResultIsSavedAfterALostReply", func(g distlock.Guarantees) bool { return keeping(g) && network(g) }, func(s *scene) {
+	{"ResultIsSavedAfterALostReply", allOf(keeping, network), func(s *scene) {
 		a := s.openPatient()
 		_, err := once.Do(s.within(patience), a.Locker, name, time.Hour, func(context.Context) ([]byte, error) {
 			a.link.LoseReply(0)
@@ -127,7 +127,7 @@ var results = property{"Results", []check{
 		}
 		s.gives(s.openPatient(), name, "again", "first")
 	}},
-	{"OutageRunsNothing", func(g distlock.Guarantees) bool { return keeping(g) && network(g) }, func(s *scene) {
+	{"OutageRunsNothing", allOf(keeping, network), func(s *scene) {
 		a := s.open()
 		s.gives(a, name, "first", "first")
 		a.link.Blackhole()
@@ -144,14 +144,14 @@ var results = property{"Results", []check{
 var declared = property{"Declared", []check{
 	{"WhatIsNotOfferedIsRefused", always, func(s *scene) {
 		a, g := s.open(), s.guarantees
-		_, reading := a.RWMutex("read").RLock(s.Context())
-		_, permitting := a.Semaphore("permit", 2).Lock(s.Context())
-		_, inspecting := a.Inspect(s.Context(), name)
-		_, saving := once.Do(s.Context(), a.Locker, name, time.Second, returning(""))
+		_, readErr := a.RWMutex("read").RLock(s.Context())
+		_, permitErr := a.Semaphore("permit", 2).Lock(s.Context())
+		_, inspectErr := a.Inspect(s.Context(), name)
+		_, onceErr := once.Do(s.Context(), a.Locker, name, time.Second, returning(""))
 		for _, call := range []struct {
 			offered bool
 			err     error
-		}{{g.Readers, reading}, {g.Permits, permitting}, {g.Inspection, inspecting}, {keeping(g), saving}} {
+		}{{g.Readers, readErr}, {g.Permits, permitErr}, {g.Inspection, inspectErr}, {keeping(g), onceErr}} {
 			if call.offered {
 				s.must(call.err)
 			} else {

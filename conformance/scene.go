@@ -30,15 +30,16 @@ type scene struct {
 	Harness
 	guarantees distlock.Guarantees
 	prefix     string
+	cast       *cast
 }
 
-func newScene(t *testing.T, harness Harness, guarantees distlock.Guarantees) *scene {
-	return &scene{T: t, Harness: harness, guarantees: guarantees, prefix: "t" + strings.ToLower(rand.Text()[:10])}
+func newScene(t *testing.T, harness Harness, guarantees distlock.Guarantees, through adapter) *scene {
+	return &scene{T: t, Harness: harness, guarantees: guarantees, prefix: "t" + strings.ToLower(rand.Text()[:10]), cast: newCast(through)}
 }
 
 // A client is a Locker behind its own proxy.
 type client struct {
-	*distlock.Locker
+	contender
 	link *faultnet.Network
 }
 
@@ -59,7 +60,7 @@ func (s *scene) open(options ...distlock.Option) client {
 	if used := link.Requests() > 0; used != s.guarantees.AcrossMachines {
 		s.Fatalf("AcrossMachines is %t, but traffic through Config.Dial is %t", s.guarantees.AcrossMachines, used)
 	}
-	return client{locker, link}
+	return client{contender{locker, s.cast}, link}
 }
 
 // openPatient opens a client whose holds do not expire during a check.
@@ -125,6 +126,9 @@ func (s *scene) refused(c client, name string) {
 
 func (s *scene) rises(earlier, later int64) {
 	s.Helper()
+	if s.byReader(earlier) || s.byReader(later) {
+		return
+	}
 	if s.guarantees.Fencing && (earlier <= 0 || later <= earlier) {
 		s.Fatalf("token %d came after %d", later, earlier)
 	}
@@ -132,6 +136,8 @@ func (s *scene) rises(earlier, later int64) {
 		s.Fatalf("tokens %d and %d from a backend without fencing", earlier, later)
 	}
 }
+
+func (s *scene) byReader(token int64) bool { return token == 0 && s.cast.adapter == asReader }
 
 type outcome struct {
 	lease *distlock.Lease
@@ -143,7 +149,7 @@ func (s *scene) start(ctx context.Context, c client) <-chan outcome {
 	return s.startOn(ctx, c.Mutex(name).Lock)
 }
 
-func (*scene) startOn(ctx context.Context, lock func(context.Context) (*distlock.Lease, error)) <-chan outcome {
+func (*scene) startOn(ctx context.Context, lock lockFunc) <-chan outcome {
 	result := make(chan outcome, 1)
 	go func() {
 		lease, err := lock(ctx)

@@ -173,7 +173,7 @@ func (s *scene) outage(begin func(client)) {
 		go func() { result <- call() }()
 		return receive(s, what+" returns", result, limit)
 	}
-	take := func(ctx context.Context, limit time.Duration, lock func(context.Context) (*distlock.Lease, error)) error {
+	take := func(ctx context.Context, limit time.Duration, lock lockFunc) error {
 		s.Helper()
 		return returns("the attempt", limit, func() error { _, err := lock(ctx); return err })
 	}

@@ -10,7 +10,7 @@ import (
 	"github.com/distlock/distlock/conformance"
 )
 
-func TestConformance(t *testing.T) {
+func harness() conformance.Harness {
 	count := func(matches func(key) bool) (claims int, _ error) {
 		memory.Lock()
 		defer memory.Unlock()
@@ -26,7 +26,7 @@ func TestConformance(t *testing.T) {
 		}
 		return claims, nil
 	}
-	conformance.Run(t, conformance.Harness{
+	return conformance.Harness{
 		URL: "mem://suite",
 		TTL: time.Second,
 		Claims: func(_ context.Context, prefix, name string) (int, error) {
@@ -41,8 +41,12 @@ func TestConformance(t *testing.T) {
 			}
 			return nil
 		},
-	})
+	}
 }
+
+func TestConformance(t *testing.T) { t.Parallel(); conformance.Run(t, harness()) }
+
+func TestAdapted(t *testing.T) { t.Parallel(); conformance.RunAdapted(t, harness()) }
 
 func mustOpen(t *testing.T, url string) *distlock.Locker {
 	t.Helper()

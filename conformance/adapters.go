@@ -1,0 +1,125 @@
+package conformance
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"sync"
+
+	"github.com/distlock/distlock"
+)
+
+// An adapter dresses another primitive as a Mutex, so that the checks of a Mutex apply to it.
+type adapter string
+
+const (
+	plain adapter = ""
+	// asReader makes one contender a reader, and all the others writers.
+	asReader adapter = "Reader"
+	// asPermit is a semaphore of one.
+	asPermit adapter = "Semaphore"
+	// asSeveral adds a name for which nobody else asks.
+	asSeveral adapter = "MultiMutex"
+)
+
+func (a adapter) offered(g distlock.Guarantees) bool {
+	return (a != asReader || g.Readers) && (a != asPermit || g.Permits)
+}
+
+// A cast remembers who reads. The first Locker to ask for a name does, with one lease at a time.
+type cast struct {
+	adapter
+	mu      sync.Mutex
+	readers map[string]*role
+}
+
+type role struct {
+	locker *distlock.Locker // nil if the reader is in another process
+	asking bool
+	lease  *distlock.Lease
+}
+
+func newCast(a adapter) *cast { return &cast{adapter: a, readers: map[string]*role{}} }
+
+// reads returns the reader's role if locker may play it now.
+func (c *cast) reads(locker *distlock.Locker, name string) *role {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	reader := cmp.Or(c.readers[name], &role{locker: locker})
+	c.readers[name] = reader
+	if reader.locker != locker || reader.asking || reader.lease != nil && !errors.Is(context.Cause(reader.lease.Context()), distlock.ErrUnlocked) {
+		return nil
+	}
+	reader.asking = true
+	return reader
+}
+
+// A contender is a Locker whose Mutex, Do and TryDo go through the cast's adapter.
+type contender struct {
+	*distlock.Locker
+	cast *cast
+}
+
+func (c contender) Mutex(name string, options ...distlock.LockOption) distlock.Mutex {
+	switch c.cast.adapter {
+	case asReader:
+		return sometimesReader{c, name, c.RWMutex(name, options...)}
+	case asPermit:
+		return c.Semaphore(name, 1, options...)
+	case asSeveral:
+		return c.MultiMutex([]string{name + "~" + rand.Text(), name, name}, options...)
+	}
+	return c.Locker.Mutex(name, options...)
+}
+
+func (c contender) Do(ctx context.Context, name string, fn func(context.Context) error) error {
+	if c.cast.adapter == plain {
+		return c.Locker.Do(ctx, name, fn)
+	}
+	return under(ctx, c.Mutex(name).Lock, fn)
+}
+
+func (c contender) TryDo(ctx context.Context, name string, fn func(context.Context) error) error {
+	if c.cast.adapter == plain {
+		return c.Locker.TryDo(ctx, name, fn)
+	}
+	return under(ctx, c.Mutex(name).TryLock, fn)
+}
+
+type lockFunc = func(context.Context) (*distlock.Lease, error)
+
+func under(ctx context.Context, lock lockFunc, fn func(context.Context) error) error {
+	lease, err := lock(ctx)
+	if err != nil {
+		return err
+	}
+	return errors.Join(fn(lease.Context()), lease.Unlock(ctx))
+}
+
+type sometimesReader struct {
+	contender contender
+	name      string
+	rw        distlock.RWMutex
+}
+
+func (m sometimesReader) Lock(ctx context.Context) (*distlock.Lease, error) {
+	return m.take(ctx, m.rw.RLock, m.rw.Lock)
+}
+
+func (m sometimesReader) TryLock(ctx context.Context) (*distlock.Lease, error) {
+	return m.take(ctx, m.rw.TryRLock, m.rw.TryLock)
+}
+
+func (m sometimesReader) take(ctx context.Context, read, write lockFunc) (*distlock.Lease, error) {
+	cast := m.contender.cast
+	reader := cast.reads(m.contender.Locker, m.name)
+	if reader == nil {
+		return write(ctx)
+	}
+	lease, err := read(ctx)
+	cast.mu.Lock()
+	defer cast.mu.Unlock()
+	reader.asking, reader.lease = false, lease
+	return lease, err
+}
