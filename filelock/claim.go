@@ -5,56 +5,144 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/gofrs/flock"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/note"
+	"github.com/distlock/distlock/internal/result"
 )
 
 const pollInterval = 5 * time.Millisecond
 
-// A claim holds when it has locked the file that is now at its path. The holder
-// removes that file before it unlocks, so that unused names leave nothing.
+// A claim holds when it has locked the file that is now at its path. The last
+// holder removes that file, so that unused names leave nothing, and so does
+// Break. Grants and removals are under the guard, so a removal never hits a
+// hold that its check did not see.
 type claim struct {
-	store *store
-	file  *flock.Flock
+	store   *store
+	request driver.Request
+	note    string
+	file    *flock.Flock
+	// record is nil until the claim waits or holds, and always for Once.
+	record *flock.Flock
+
+	tried bool
+	// writersAhead are the records of the writers that a reader found waiting at its first try.
+	writersAhead []string
 }
 
-func newClaim(s *store, path string) *claim {
-	return &claim{store: s, file: flock.New(path, flock.SetPermissions(0o666))}
+func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
+	path, err := s.lockFile(request.Name)
+	if request.Once {
+		path, err = filepath.Join(s.dir, reserved+"once-"+result.Digest(request.Name)), nil
+	}
+	if err != nil {
+		return nil, err
+	}
+	return &claim{store: s, request: request, note: s.notes.For(request), file: newFlock(path)}, nil
 }
 
-func (c *claim) Try(ctx context.Context, _ bool) (driver.Status, error) {
+func (c *claim) Try(ctx context.Context, wait bool) (status driver.Status, err error) {
+	free, err := c.pastWriters()
+	if err == nil && free && wait {
+		// A waiter polls without the guard, which would stay shut if it were stopped there.
+		free, err = c.lock()
+	}
+	if err == nil && free {
+		err = c.store.guard.do(ctx, func() (err error) {
+			status, err = c.grant()
+			return err
+		})
+	}
+	if err != nil || status.Held {
+		return status, err
+	}
+	if wait && c.record == nil {
+		err = c.publish(waitKind(c.request.Mode), c.note)
+	}
+	return driver.Status{Recheck: pollInterval}, err
+}
+
+// pastWriters reports whether no writer that came before this reader still waits.
+func (c *claim) pastWriters() (_ bool, err error) {
+	if c.request.Shared && !c.tried {
+		if c.writersAhead, err = c.store.recordsOf(c.request.Name).find(waitKind(driver.Mode{})); err != nil {
+			return false, err
+		}
+	}
+	c.tried, c.writersAhead = true, slices.DeleteFunc(c.writersAhead, abandoned)
+	return len(c.writersAhead) == 0, nil
+}
+
+// lock is repeatable.
+func (c *claim) lock() (bool, error) {
+	try := c.file.TryLock
+	if c.request.Shared {
+		try = c.file.TryRLock
+	}
 	for {
-		now := time.Now()
-		locked, err := c.file.TryLock()
-		if err != nil {
-			return driver.Status{}, unusable(err)
-		}
-		if !locked {
-			return driver.Status{Recheck: pollInterval}, nil
-		}
-		if err := c.verify(); errors.Is(err, driver.ErrLost) {
-			// The last holder removed the file between our open and our lock.
-			if err := c.file.Unlock(); err != nil {
-				return driver.Status{}, unusable(err)
+		locked, err := try()
+		if locked {
+			if err = verify(c.file); errors.Is(err, driver.ErrLost) {
+				// The last holder removed the file between our open and our lock.
+				if err = c.file.Unlock(); err == nil {
+					continue
+				}
 			}
-			continue
-		} else if err != nil {
-			return driver.Status{}, unusable(err)
 		}
-		sequence, err := c.store.counter.next(ctx)
-		return driver.Status{Held: true, Sequence: sequence, Expires: now.Add(c.store.ttl)}, err
+		if err != nil {
+			return false, unusable(err)
+		}
+		return locked, nil
 	}
 }
 
-// verify returns ErrLost unless the locked file is still the one at the path.
-func (c *claim) verify() error {
+// grant runs under the guard.
+func (c *claim) grant() (driver.Status, error) {
+	status := driver.Status{Held: true, Expires: time.Now().Add(c.store.ttl)}
+	if locked, err := c.lock(); !locked {
+		return driver.Status{}, err
+	}
 	locked, err := c.file.Stat()
+	if err != nil {
+		return driver.Status{}, unusable(err)
+	}
+	text := c.note
+	if !c.request.Shared {
+		if status.Sequence, err = advance(filepath.Join(c.store.dir, counterFile)); err != nil {
+			return driver.Status{}, err
+		}
+		text = note.WithSequence(text, status.Sequence)
+	}
+	return status, c.publish(holdKind(locked), text)
+}
+
+// publish replaces the claim's record.
+func (c *claim) publish(kind, note string) error {
+	if c.request.Once {
+		return nil
+	}
+	record, err := c.store.recordsOf(c.request.Name).add(kind, note, c.request.Name)
+	if err != nil {
+		return unusable(err)
+	}
+	if c.record != nil {
+		discard(c.record)
+	}
+	c.record = record
+	return nil
+}
+
+// verify returns ErrLost unless the locked file is still the one at its path.
+func verify(file *flock.Flock) error {
+	locked, err := file.Stat()
 	var current fs.FileInfo
 	if err == nil {
-		current, err = os.Stat(c.file.Path())
+		current, err = os.Stat(file.Path())
 	}
 	if errors.Is(err, fs.ErrNotExist) || err == nil && !os.SameFile(locked, current) {
 		return driver.ErrLost
@@ -62,16 +150,38 @@ func (c *claim) verify() error {
 	return err
 }
 
-func (c *claim) Release(context.Context) error {
-	if !c.file.Locked() {
+func (c *claim) Release(ctx context.Context) error {
+	if c.record != nil {
+		discard(c.record)
+		c.record = nil
+		defer c.store.recordsOf(c.request.Name).tidy()
+	}
+	if !c.file.Locked() && !c.file.RLocked() {
 		return nil
 	}
-	verdict := c.verify()
-	if verdict == nil && !c.store.verbatim {
-		_ = os.Remove(c.file.Path()) // a file that stays is only used again
+	verdict := verify(c.file)
+	if verdict == nil && (!c.store.verbatim || c.request.Once) {
+		_ = c.store.guard.do(ctx, c.removeIfLast) // a file that stays is only used again
 	}
 	if err := c.file.Unlock(); err != nil {
 		return err
 	}
 	return verdict
+}
+
+// removeIfLast runs under the guard, so no TryLock takes it for a writer.
+func (c *claim) removeIfLast() error {
+	if c.request.Shared {
+		if err := c.file.Unlock(); err != nil {
+			return err
+		}
+		if last, err := c.file.TryLock(); !last {
+			return err
+		}
+	}
+	err := verify(c.file)
+	if err == nil {
+		err = os.Remove(c.file.Path())
+	}
+	return errors.Join(err, c.file.Unlock())
 }

@@ -3,6 +3,7 @@ package filelock
 import (
 	"encoding/binary"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 )
@@ -12,11 +13,11 @@ func FuzzCounterRisesOrSaysThatItIsDamaged(f *testing.F) {
 		f.Add([]byte(stored))
 	}
 	f.Fuzz(func(t *testing.T, stored []byte) {
-		c := newCounter(t.TempDir())
-		if err := os.WriteFile(c.path, stored, 0o600); err != nil {
+		path := filepath.Join(t.TempDir(), counterFile)
+		if err := os.WriteFile(path, stored, 0o600); err != nil {
 			t.Fatal(err)
 		}
-		next, err := c.next(t.Context())
+		next, err := advance(path)
 		switch {
 		case err != nil && len(stored) > 0 && strings.Contains(err.Error(), "damaged"):
 		case err != nil || next <= 0 || next > maxSequence:

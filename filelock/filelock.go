@@ -2,16 +2,16 @@
 //
 // The URL is file:///DIR, on a local file system. The operating system frees a
 // killed holder's lock at once, but a frozen holder keeps it. Waiters poll, so
-// they are served in no particular order.
+// they are served in no particular order, but a waiting writer holds back later readers.
 package filelock
 
 import (
 	"context"
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"time"
 
@@ -19,18 +19,34 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/escape"
 	"github.com/distlock/distlock/internal/lockurl"
+	"github.com/distlock/distlock/internal/note"
+	"github.com/distlock/distlock/internal/result"
 )
 
 func init() { distlock.Register("file", open) }
 
 const maxFileNameBytes = 255
 
+// What a directory has beside its locks.
+const (
+	reserved    = ".distlock-"
+	counterFile = reserved + "sequence"
+	// The guard is a file of its own, since on Windows a lock bars even its owner's other handles.
+	guardFile  = counterFile + ".lock"
+	recordsDir = reserved + "claims"
+	resultsDir = reserved + "results"
+)
+
+// Windows lets nobody read a file that is locked, remove one that is open, or flush a directory.
+const onWindows = runtime.GOOS == "windows"
+
 type store struct {
 	dir string
 	// verbatim says that names are file names, which other programs may use too.
 	verbatim bool
 	ttl      time.Duration
-	counter  *counter
+	guard    guard
+	notes    note.Writer
 }
 
 func open(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
@@ -46,11 +62,18 @@ func open(ctx context.Context, target driver.URL, config driver.Config) (driver.
 		dir = dir[1:] // file:///C:/locks
 	}
 	dir = filepath.Join(dir, escape.Segment(config.Prefix))
-	s := &store{dir: dir, verbatim: config.Prefix == "", ttl: config.TTL, counter: newCounter(dir)}
+	s := &store{
+		dir: dir, verbatim: config.Prefix == "", ttl: config.TTL, notes: note.NewWriter(config.Owner),
+		guard: guard{path: filepath.Join(dir, guardFile), turn: make(chan struct{}, 1)},
+	}
 	if err := os.MkdirAll(dir, 0o777); err != nil {
 		return nil, unusable(err)
 	}
-	if _, err := s.counter.next(ctx); err != nil {
+	err := s.guard.do(ctx, func() error {
+		_, err := advance(filepath.Join(dir, counterFile))
+		return err
+	})
+	if err != nil {
 		return nil, err
 	}
 	return s, nil
@@ -61,25 +84,28 @@ func unusable(err error) error {
 }
 
 func (s *store) Info() driver.Info {
-	return driver.Info{TTL: s.ttl, Guarantees: driver.Guarantees{AcrossProcesses: true, Fencing: true}}
+	return driver.Info{TTL: s.ttl, Inspector: s, Results: results{filepath.Join(s.dir, resultsDir), s.guard}, Guarantees: driver.Guarantees{
+		AcrossProcesses: true, Fencing: true, Readers: true, Inspection: !onWindows, ResultBytes: result.Large,
+	}}
 }
 
-func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
-	file := request.Name
+// lockFile is where the lock on name is.
+func (s *store) lockFile(name string) (string, error) {
 	if !s.verbatim {
 		// A hash fits any file system's limits, and survives one that folds case.
-		file = fmt.Sprintf("%x.lock", sha256.Sum256([]byte(file)))
-	} else if !filepath.IsLocal(file) || strings.ContainsAny(file, "/\\\x00") || file == "." || strings.HasPrefix(file, counterFile) || len(file) > maxFileNameBytes {
-		return nil, fmt.Errorf("%w: with an empty prefix it must be a plain file name", driver.ErrInvalidName)
+		return filepath.Join(s.dir, result.Digest(name)+".lock"), nil
 	}
-	return newClaim(s, filepath.Join(s.dir, file)), nil
+	if !filepath.IsLocal(name) || strings.ContainsAny(name, "/\\\x00") || name == "." || strings.HasPrefix(name, reserved) || len(name) > maxFileNameBytes {
+		return "", fmt.Errorf("%w: with an empty prefix it must be a plain file name that does not start with %s", driver.ErrInvalidName, reserved)
+	}
+	return filepath.Join(s.dir, name), nil
 }
 
 // Renew has nothing to extend. It finds out whether someone has removed the file.
 func (s *store) Renew(_ context.Context, claims []driver.Claim) []driver.Renewal {
 	results := make([]driver.Renewal, len(claims))
 	for i, c := range claims {
-		results[i] = driver.Renewal{Expires: time.Now().Add(s.ttl), Err: c.(*claim).verify()}
+		results[i] = driver.Renewal{Expires: time.Now().Add(s.ttl), Err: verify(c.(*claim).file)}
 	}
 	return results
 }

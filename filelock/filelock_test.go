@@ -5,8 +5,10 @@ import (
 	"crypto/sha256"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -19,20 +21,40 @@ import (
 	"github.com/distlock/distlock/internal/locktest"
 )
 
-func TestConformance(t *testing.T) {
-	dir := t.TempDir()
-	conformance.Run(t, conformance.Harness{
+func digest(name string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(name))) }
+
+// stored lists what is below dir, but for the entries of which there is only ever one.
+func stored(dir string) (paths []string, err error) {
+	fixed := []string{".", ".distlock-sequence", ".distlock-sequence.lock", ".distlock-claims", ".distlock-results"}
+	err = fs.WalkDir(os.DirFS(dir), ".", func(path string, _ fs.DirEntry, err error) error {
+		if !slices.Contains(fixed, path) {
+			paths = append(paths, path)
+		}
+		if errors.Is(err, fs.ErrNotExist) {
+			return nil
+		}
+		return err
+	})
+	return paths, err
+}
+
+func harness(dir string) conformance.Harness {
+	return conformance.Harness{
 		URL: "file://" + dir,
 		TTL: 2 * time.Second,
 		Stored: func(_ context.Context, prefix string) (int, error) {
-			files, err := filepath.Glob(filepath.Join(dir, prefix, "[^.]*"))
-			return len(files), err
+			paths, err := stored(filepath.Join(dir, prefix))
+			return len(paths), err
 		},
 		Drop: func(_ context.Context, prefix, name string) error {
-			return os.Remove(filepath.Join(dir, prefix, fmt.Sprintf("%x.lock", sha256.Sum256([]byte(name)))))
+			return os.Remove(filepath.Join(dir, prefix, digest(name)+".lock"))
 		},
-	})
+	}
 }
+
+func TestConformance(t *testing.T) { conformance.Run(t, harness(t.TempDir())) }
+
+func TestAdapted(t *testing.T) { conformance.RunAdapted(t, harness(t.TempDir())) }
 
 func TestEmptyPrefixSharesLocksWithFlock(t *testing.T) {
 	dir := t.TempDir()

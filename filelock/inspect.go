@@ -1,0 +1,143 @@
+package filelock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"iter"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/listing"
+	"github.com/distlock/distlock/internal/note"
+)
+
+func (s *store) Inspect(ctx context.Context, name string) ([]driver.Claimant, error) {
+	path, err := s.lockFile(name)
+	if err != nil {
+		return nil, err
+	}
+	holders, err := s.holders(name, path)
+	if err == nil && len(holders) == 0 && s.verbatim {
+		err = s.guard.do(ctx, func() (err error) {
+			if holders, err = s.holders(name, path); err == nil && len(holders) == 0 {
+				holders, err = foreignHolder(path)
+			}
+			return err
+		})
+	}
+	if err != nil {
+		return nil, err
+	}
+	waiters, err := s.claimants(name, waiting)
+	return append(holders, waiters...), err
+}
+
+func (s *store) holders(name, path string) ([]driver.Claimant, error) {
+	locked, err := os.Stat(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	holders, err := s.claimants(name, holdKind(locked))
+	for i := range holders {
+		holders[i].Held, holders[i].OtherLocks = true, len(holders)-1 // readers share the file that Break removes
+	}
+	return holders, err
+}
+
+// claimants are in the order in which they asked.
+func (s *store) claimants(name, kind string) (claimants []driver.Claimant, _ error) {
+	paths, err := s.recordsOf(name).find(kind)
+	for _, path := range paths {
+		text, _, counts, err := readRecord(path)
+		if err != nil {
+			return nil, err
+		} else if counts {
+			claimant := note.Read([]byte(text))
+			claimant.ID = filepath.Base(path)
+			claimants = append(claimants, claimant)
+		}
+	}
+	slices.SortStableFunc(claimants, func(a, b driver.Claimant) int { return a.Since.Compare(b.Since) })
+	return claimants, err
+}
+
+// foreignHolder takes the lock for an instant: flock has no other way to ask.
+func foreignHolder(path string) ([]driver.Claimant, error) {
+	probe := openFlock(path)
+	free, err := probe.TryLock()
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, nil
+	case free || err != nil:
+		return nil, errors.Join(err, probe.Unlock())
+	}
+	return []driver.Claimant{{Held: true, Foreign: true}}, nil
+}
+
+func (s *store) List(ctx context.Context, prefix string) iter.Seq2[driver.Line, error] {
+	return listing.Lines(ctx, s, func(page func([]string) bool) error {
+		if s.verbatim {
+			return listing.ErrNoPrefix
+		}
+		for dir, err := range walk(ctx, filepath.Join(s.dir, recordsDir)) {
+			var name string
+			if err == nil {
+				name, err = records(dir).lockName()
+			}
+			if err != nil {
+				return err
+			}
+			var names []string
+			if name != "" && strings.HasPrefix(name, prefix) {
+				names = []string{name}
+			}
+			if !page(names) {
+				break
+			}
+		}
+		return nil
+	})
+}
+
+// lockName is empty if no record counts.
+func (r records) lockName() (string, error) {
+	paths, err := r.find("")
+	for _, path := range paths {
+		if _, name, counts, err := readRecord(path); counts || err != nil {
+			return name, err
+		}
+	}
+	r.tidy()
+	return "", err
+}
+
+// Break removes the lock's file, since a flock cannot be taken from its owner.
+// The next claim locks a new one, and the holder's renewal finds that its own is gone.
+func (s *store) Break(ctx context.Context, name string, holder driver.Claimant) error {
+	if s.verbatim {
+		return fmt.Errorf("%w: with an empty prefix other programs may lock this file, and would never learn that it was broken; stop the holder instead", errors.ErrUnsupported)
+	}
+	path, err := s.lockFile(name)
+	if err != nil {
+		return err
+	}
+	return s.guard.do(ctx, func() error {
+		holders, err := s.holders(name, path)
+		switch {
+		case err != nil:
+			return err
+		case !slices.ContainsFunc(holders, func(c driver.Claimant) bool { return c.ID == holder.ID }):
+			return driver.ErrLost
+		case len(holders)-1 > holder.OtherLocks:
+			return errors.New("more readers have joined, who would lose the lock too, so nothing was broken; inspect the lock again")
+		}
+		return os.Remove(path)
+	})
+}
