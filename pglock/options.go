@@ -70,12 +70,21 @@ func (s *store) key(name string) (int64, error) {
 		return s.keys(name)
 	}
 	if s.config.Prefix != "" {
-		sum := sha256.Sum256([]byte(s.config.Prefix + ":" + name))
-		return int64(binary.BigEndian.Uint64(sum[:])), nil
+		return hashedKey(s.config.Prefix + ":" + name), nil
 	}
 	key, err := strconv.ParseInt(name, 10, 64)
 	if err != nil || strconv.FormatInt(key, 10) != name {
 		return 0, errors.New("with an empty prefix, a Postgres lock's name is its key: give a plain 64-bit number, or use pglock.WithKeys")
 	}
 	return key, nil
+}
+
+// onceKey hashes a text that no name gives, since no prefix starts with a zero byte.
+func (s *store) onceKey(key string) (int64, error) {
+	return hashedKey("\x00once:" + s.config.Prefix + ":" + key), nil
+}
+
+func hashedKey(text string) int64 {
+	sum := sha256.Sum256([]byte(text))
+	return int64(binary.BigEndian.Uint64(sum[:]))
 }

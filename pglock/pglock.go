@@ -16,6 +16,7 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/dialer"
 	"github.com/distlock/distlock/internal/quota"
+	"github.com/distlock/distlock/internal/result"
 	"github.com/distlock/distlock/internal/tasks"
 )
 
@@ -44,6 +45,7 @@ type store struct {
 	locks       quota.Quota // advisory locks, held or awaited
 	connections quota.Quota // sessions that serve one claim
 	shared      sharing
+	side        sidePool
 
 	warnOfSchemas sync.Once
 
@@ -99,13 +101,18 @@ func (s *store) start(ctx context.Context) error {
 }
 
 func (s *store) Info() driver.Info {
-	return driver.Info{TTL: s.config.TTL, Guarantees: driver.Guarantees{
+	return driver.Info{TTL: s.config.TTL, Results: s, Guarantees: driver.Guarantees{
 		AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true, Quiet: true,
+		ResultBytes: result.Large,
 	}}
 }
 
 func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
-	key, err := s.key(request.Name)
+	keyOf := s.key
+	if request.Once {
+		keyOf = s.onceKey
+	}
+	key, err := keyOf(request.Name)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", driver.ErrInvalidName, err)
 	}

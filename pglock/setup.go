@@ -61,7 +61,8 @@ func (s *session) setUp(ctx context.Context, conn *pgx.Conn) error {
 		standby, hasTables bool
 	)
 	err := conn.QueryRow(ctx, `SELECT pg_backend_pid(), current_setting('server_version_num')::int, pg_is_in_recovery(),
-		num_nulls(to_regclass('distlock_tokens'), to_regclass('distlock_ceiling'), to_regclass('distlock_live'), to_regclass('distlock_rows')) = 0,
+		num_nulls(to_regclass('distlock_tokens'), to_regclass('distlock_ceiling'), to_regclass('distlock_live'), to_regclass('distlock_rows'),
+			to_regclass('distlock_results')) = 0,
 		(SELECT count(*) FROM pg_class WHERE relname = 'distlock_tokens' AND oid IS DISTINCT FROM to_regclass('distlock_tokens'))`,
 		pgx.QueryExecModeSimpleProtocol).Scan(&backend, &version, &standby, &hasTables, &sequences)
 	s.pooled = backend != conn.PgConn().PID()

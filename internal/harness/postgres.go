@@ -25,6 +25,7 @@ func Postgres(url string, pool *pgxpool.Pool) conformance.Harness {
 		},
 		Stored: func(ctx context.Context, prefix string) (stored int, err error) {
 			err = pool.QueryRow(ctx, `SELECT count(*) + (SELECT count(*) FROM distlock_rows)
+				+ (SELECT count(*) FROM distlock_results WHERE prefix = $1)
 				FROM pg_locks JOIN pg_stat_activity USING (pid)
 				WHERE locktype = 'advisory' AND application_name = 'distlock:' || $1`, prefix).Scan(&stored)
 			return stored, err

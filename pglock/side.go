@@ -1,0 +1,66 @@
+package pglock
+
+import (
+	"cmp"
+	"context"
+	"sync"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
+)
+
+const (
+	sideConns = 4
+	sideIdle  = 10 * time.Second
+)
+
+// A sidePool runs the queries of results and inspection. They may be slow or
+// cancelled, so they stay off the sessions that hold locks.
+type sidePool struct {
+	mu   sync.Mutex
+	pool *pgxpool.Pool // nil until it is needed
+}
+
+func (s *store) openSide() (*pgxpool.Pool, error) {
+	s.side.mu.Lock()
+	defer s.side.mu.Unlock()
+	if s.side.pool != nil {
+		return s.side.pool, nil
+	}
+	config := s.poolConfig.Copy()
+	config.MaxConns, config.MinConns, config.MinIdleConns = sideConns, 0, 0
+	config.MaxConnIdleTime, config.HealthCheckPeriod = sideIdle, sideIdle/2
+	config.PrepareConn, config.BeforeAcquire, config.AfterRelease = nil, nil, nil //nolint:staticcheck // the user may have set the old hook
+	config.ConnConfig.ValidateConnect = refuseStandby
+	config.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec // prepares nothing, so it passes a transaction pooler
+	pool, err := pgxpool.NewWithConfig(s.life, config)
+	if err != nil {
+		return nil, err
+	}
+	if !s.tasks.Go(func() { <-s.life.Done(); pool.Close() }) {
+		pool.Close()
+		return nil, errClosed
+	}
+	s.side.pool = pool
+	return pool, nil
+}
+
+// onSide runs query on a connection of the side pool, and explains its error.
+func (s *store) onSide(ctx context.Context, query func(*pgx.Conn) error) error {
+	pool, err := s.openSide()
+	if err != nil {
+		return err
+	}
+	err = pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
+		err := query(conn.Conn())
+		if sqlState(err) == noSuchTable {
+			return cmp.Or(oneAtATime(ctx, conn.Conn(), schemaSQL), err)
+		}
+		return err
+	})
+	if err != nil {
+		return explain(err)
+	}
+	return nil
+}
