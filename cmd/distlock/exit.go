@@ -1,0 +1,44 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"syscall"
+
+	"github.com/distlock/distlock"
+)
+
+// The exit codes are those of flock(1), which has none for a lost lock.
+const (
+	exitRefused   = 1
+	exitUsage     = 64
+	exitStore     = 66
+	exitCannotRun = 69
+	exitOutput    = 74
+	exitLost      = 75
+	exitSignal    = 128 // plus the signal's number
+)
+
+// An exit ends the program with a code, and a message if it has a cause. Any other error is one of usage.
+type exit struct {
+	code   int
+	cause  error
+	signal syscall.Signal
+}
+
+func killedBy(signal syscall.Signal) exit {
+	return exit{code: exitSignal + int(signal), signal: signal}
+}
+
+func (e exit) Error() string { return fmt.Sprintf("exit status %d", e.code) }
+
+// failure is the exit for an error of the library.
+func failure(err error) error {
+	switch {
+	case errors.Is(err, distlock.ErrInvalidName):
+		return exit{code: exitUsage, cause: err}
+	case errors.Is(err, distlock.ErrLost):
+		return exit{code: exitLost, cause: err}
+	}
+	return exit{code: exitStore, cause: err}
+}

@@ -1,0 +1,54 @@
+package main
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/distlock/distlock"
+)
+
+func newList(target *store) *cobra.Command {
+	command := &cobra.Command{
+		Use: "ls [PREFIX]", Aliases: []string{"list"}, Args: takes(0, 1),
+		Short: "List the locks in use, or those whose names start with PREFIX",
+	}
+	out := newPrinter(command)
+	command.RunE = func(command *cobra.Command, args []string) error {
+		return target.with(command.Context(), func(locker *distlock.Locker) error {
+			all := lines{}
+			for found, err := range locker.List(command.Context(), strings.Join(args, "")) {
+				if err != nil {
+					return failure(err)
+				}
+				all = append(all, newLine(target, found))
+			}
+			if len(all) == 0 && !out.asJSON {
+				say("found no locks in %v", target)
+				return nil
+			}
+			slices.SortFunc(all, func(a, b line) int { return strings.Compare(a.Name, b.Name) })
+			return out.print(all)
+		})
+	}
+	return command
+}
+
+type lines []line
+
+// text has a row for each holder, and one for a name that has only waiters.
+func (all lines) text() string {
+	rows := [][]string{slices.Concat([]string{"NAME"}, claimantColumns, []string{"WAITERS"})}
+	for _, l := range all {
+		holders := l.Holders
+		if len(holders) == 0 {
+			holders = []claimant{{Mode: unknown}}
+		}
+		for _, holder := range holders {
+			rows = append(rows, slices.Concat([]string{shown(l.Name)}, holder.cells(), []string{strconv.Itoa(len(l.Waiters))}))
+		}
+	}
+	return table(rows)
+}

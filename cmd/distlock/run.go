@@ -1,0 +1,149 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/distlock/distlock"
+)
+
+const (
+	tokenVariable = "DISTLOCK_TOKEN"
+	// quietWait is how long a wait lasts before a terminal is told of it.
+	quietWait = 200 * time.Millisecond
+	// longestGrace bounds the time that a command has to stop, whatever the TTL.
+	longestGrace = 5 * time.Second
+)
+
+// A runner is one call of run.
+type runner struct {
+	runFlags
+	name   string
+	argv   []string
+	began  time.Time
+	locker *distlock.Locker
+}
+
+func newRun(target *store) *cobra.Command {
+	r := &runner{began: time.Now()}
+	command := &cobra.Command{
+		Use:   "run [flags] NAME -- COMMAND [ARGUMENT...]",
+		Short: "Run a command under a lock, like flock(1)",
+		Long: `Run a command under a lock, like flock(1), and exit with its status.
+
+The command finds the fencing token in $` + tokenVariable + `. If the lock is lost,
+the command's process group is stopped and the status is 75.`,
+		Example: `  distlock run -w 30 migrate -- ./migrate up
+  distlock run --once-per 1h report -- ./report.sh`,
+	}
+	r.declare(command.Flags())
+	command.RunE = func(command *cobra.Command, args []string) (err error) {
+		if r.name, r.argv, err = r.parse(command.Flags(), args); err != nil {
+			return err
+		}
+		ctx, signals := catchSignals(command.Context())
+		// The arguments stay out of the label, since they may have secrets.
+		label := distlock.WithOwner(fmt.Sprintf("%.60s", filepath.Base(r.argv[0])))
+		err = target.with(ctx, func(locker *distlock.Locker) error {
+			r.locker = locker
+			return r.run(ctx, signals)
+		}, label)
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+		return err
+	}
+	return command
+}
+
+func (r *runner) run(ctx context.Context, signals *signals) error {
+	if r.period > 0 && r.locker.Guarantees().ResultBytes == 0 {
+		return failure(errors.New("--once-per needs a store that keeps results, and this one does not"))
+	}
+	lease, err := r.lock(ctx)
+	if errors.Is(err, distlock.ErrLocked) {
+		if isTerminal(os.Stderr) {
+			say("could not lock %s", r.obstacle(ctx))
+		}
+		return exit{code: int(r.conflictCode)}
+	} else if err != nil {
+		return failure(err)
+	}
+	execute := func() error { return r.execute(lease, signals) }
+	if r.period > 0 {
+		err = r.oncePerPeriod(ctx, lease, execute)
+	} else {
+		err = execute()
+	}
+	// Any other error of Unlock is no fault of the work, and the lock will expire.
+	if lost := lease.Unlock(context.WithoutCancel(ctx)); errors.Is(lost, distlock.ErrLost) {
+		return exit{code: exitLost, cause: fmt.Errorf("the lock did not last until the command ended: %w", errors.Unwrap(lost))}
+	}
+	return err
+}
+
+func (r *runner) lock(ctx context.Context) (*distlock.Lease, error) {
+	if isTerminal(os.Stderr) && !r.nonblock {
+		defer r.announceWait(ctx)()
+	}
+	mutex := r.locker.RWMutex(r.name, r.lockOptions()...)
+	if r.shared {
+		return mutex.RLock(ctx)
+	}
+	return mutex.Lock(ctx)
+}
+
+// announceWait says nothing once stop has returned.
+func (r *runner) announceWait(ctx context.Context) (stop func()) {
+	ctx, cancel := context.WithCancel(ctx)
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		select {
+		case <-ctx.Done():
+		case <-time.After(quietWait):
+			if obstacle := r.obstacle(ctx); ctx.Err() == nil {
+				say("waiting for %s", obstacle)
+			}
+		}
+	}()
+	return func() { cancel(); <-done }
+}
+
+// obstacle names the lock, and its holder if the store tells.
+func (r *runner) obstacle(ctx context.Context) string {
+	if found, _ := r.locker.Inspect(ctx, r.name); len(found.Holders) > 0 {
+		return fmt.Sprintf("%q, which is held by %s", r.name, describe(found.Holders))
+	}
+	return strconv.Quote(r.name)
+}
+
+// execute returns nil if the command succeeded.
+func (r *runner) execute(lease *distlock.Lease, signals *signals) error {
+	forwarded, err := signals.divert()
+	if err != nil {
+		return err
+	} else if lease.Context().Err() != nil {
+		return failure(context.Cause(lease.Context()))
+	}
+	command := exec.Command(r.argv[0], r.argv[1:]...)
+	command.Stdin, command.Stdout, command.Stderr = os.Stdin, os.Stdout, os.Stderr
+	command.Env = append(os.Environ(), fmt.Sprintf("%s=%d", tokenVariable, lease.Token()))
+	// A holder is told a tenth of the TTL before another can get in. The command gets half of that.
+	grace := min(r.locker.Driver().Info().TTL/20, longestGrace)
+	end, err := supervise(lease.Context(), command, forwarded, grace)
+	if err != nil {
+		return exit{code: exitCannotRun, cause: fmt.Errorf("cannot run the command: %s", withoutURL(err.Error()))}
+	} else if end.code != 0 {
+		return end
+	}
+	return nil
+}

@@ -1,0 +1,55 @@
+package main
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/distlock/distlock"
+)
+
+func newShow(target *store) *cobra.Command {
+	command := &cobra.Command{Use: "show NAME", Short: "Show who holds a lock and who waits for it", Args: takes(1, 1)}
+	out := newPrinter(command)
+	command.RunE = func(command *cobra.Command, args []string) error {
+		return target.with(command.Context(), func(locker *distlock.Locker) error {
+			found, err := locker.Inspect(command.Context(), args[0])
+			if err != nil {
+				return failure(err)
+			}
+			return out.print(newLine(target, found))
+		})
+	}
+	return command
+}
+
+type line struct {
+	lockName
+	Holders []claimant `json:"holders"`
+	Waiters []claimant `json:"waiters"`
+	store   *store
+}
+
+func newLine(target *store, found distlock.Line) line {
+	return line{newLockName(found.Name), newClaimants(found.Holders...), newClaimants(found.Waiters...), target}
+}
+
+func (l line) text() string {
+	if len(l.Holders)+len(l.Waiters) == 0 {
+		return fmt.Sprintf("%q is free in %v\n", l.Name, l.store)
+	}
+	rows := [][]string{slices.Concat([]string{"STATE"}, claimantColumns, []string{"SINCE"})}
+	for i, c := range slices.Concat(l.Holders, l.Waiters) {
+		state, since := "holds", unknown
+		if i >= len(l.Holders) {
+			state = "waits"
+		}
+		if !c.Since.IsZero() {
+			since = c.Since.Local().Format(time.RFC3339)
+		}
+		rows = append(rows, slices.Concat([]string{state}, c.cells(), []string{since}))
+	}
+	return table(rows)
+}
