@@ -1,20 +1,23 @@
 package etcdlock
 
 import (
+	"cmp"
 	"context"
+	"slices"
 	"sync"
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/escape"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 // A claim is one key in its name's directory. The oldest key there holds the lock.
 type claim struct {
 	store               *store
 	directory, id, note string
+	mode                driver.Mode
 	listener            driver.Listener
 
 	// These no longer change once the claim holds.
@@ -32,15 +35,13 @@ type claim struct {
 }
 
 func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
-	directory := request.Name + "/"
-	if s.root != "" {
-		directory = s.root + escape.Segment(request.Name) + "/"
-	}
-	return &claim{store: s, directory: directory, id: request.ID, note: s.notes.For(request), listener: request.Listener}, nil
+	directory, err := s.directory(request)
+	return &claim{store: s, directory: directory, id: request.ID, note: s.notes.For(request), mode: request.Mode, listener: request.Listener}, err
 }
 
 func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	s := c.store
+	joins := wait || c.mode.Shared // only a place in line shows whether a shared claim fits
 	for {
 		current, err := s.freshLease(ctx)
 		if err != nil {
@@ -48,23 +49,24 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 		}
 		if current != c.lease { // the old one took its keys with it, and no put can use it
 			s.keys.giveBack(c.key, false)
-			c.lease, c.key, c.created, c.inDoubt = current, s.keys.take(c.directory, current.id, c.id), 0, false
+			c.lease, c.key, c.created, c.inDoubt = current, s.keys.take(c.directory, current.id, c.id, c.mode), 0, false
 		}
-		keys, revision, err := c.enqueueAndList(ctx, wait)
+		keys, revision, err := c.enqueueAndList(ctx, joins)
 		if leaseIsGone(err) {
 			s.leases.current.CompareAndSwap(current, nil)
 			continue
 		} else if err != nil {
 			return driver.Status{}, s.classify(err)
 		}
-		var ahead *mvccpb.KeyValue
-		switch c.created, ahead = position(keys, c.key); {
-		case c.created == 0 && (wait || len(keys) == 0):
+		var ahead []*mvccpb.KeyValue
+		c.created, ahead = position(keys, c.key)
+		switch blockers, err := turn.Blockers(c.mode, ahead, modeOf); {
+		case c.created == 0 && (joins || len(keys) == 0):
 			continue // the key was deleted, or another claim's withdrawal voided the put
-		case c.created == 0:
-			return driver.Status{}, nil
-		case ahead != nil:
-			return driver.Status{Recheck: c.watchAhead(string(ahead.Key), revision)}, nil
+		case c.created == 0, err != nil, len(blockers) > 0 && !wait:
+			return driver.Status{}, err
+		case len(blockers) > 0:
+			return driver.Status{Recheck: c.watchAhead(blockers, revision)}, nil
 		}
 		c.held = true
 		c.stopWatching(false)
@@ -73,12 +75,12 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 }
 
 // enqueueAndList puts the key if it may be missing, and lists the directory, in one transaction.
-func (c *claim) enqueueAndList(ctx context.Context, wait bool) ([]*mvccpb.KeyValue, int64, error) {
+func (c *claim) enqueueAndList(ctx context.Context, evenIfBusy bool) ([]*mvccpb.KeyValue, int64, error) {
 	list := []clientv3.Op{clientv3.OpGet(c.directory, clientv3.WithPrefix(), clientv3.WithKeysOnly())}
 	t := &transaction{op: clientv3.OpTxn(nil, list, nil)}
 	if c.created == 0 {
 		conditions := []clientv3.Cmp{clientv3.Compare(clientv3.ModRevision(c.lease.fence), "<", c.store.revision.Load()+1)}
-		if !wait {
+		if !evenIfBusy {
 			conditions = append(conditions, clientv3.Compare(clientv3.CreateRevision(c.directory), "=", 0).WithPrefix())
 		}
 		put := clientv3.OpPut(c.key, c.note, clientv3.WithLease(c.lease.id))
@@ -91,18 +93,19 @@ func (c *claim) enqueueAndList(ctx context.Context, wait bool) ([]*mvccpb.KeyVal
 	return t.reply.Responses[len(t.reply.Responses)-1].GetResponseRange().Kvs, t.revision, nil
 }
 
-// position returns the revision at which key was created, and the key just before it.
-func position(keys []*mvccpb.KeyValue, key string) (created int64, ahead *mvccpb.KeyValue) {
+// position returns the revision at which key was created, and the keys before it, in order.
+func position(keys []*mvccpb.KeyValue, key string) (created int64, ahead []*mvccpb.KeyValue) {
 	for _, kv := range keys {
 		if string(kv.Key) == key {
 			created = kv.CreateRevision
 		}
 	}
 	for _, kv := range keys {
-		if kv.CreateRevision < created && (ahead == nil || kv.CreateRevision > ahead.CreateRevision) {
-			ahead = kv
+		if kv.CreateRevision < created {
+			ahead = append(ahead, kv)
 		}
 	}
+	slices.SortFunc(ahead, func(a, b *mvccpb.KeyValue) int { return cmp.Compare(a.CreateRevision, b.CreateRevision) })
 	return created, ahead
 }
 

@@ -18,6 +18,11 @@ func TestConformance(t *testing.T) {
 	conformance.Run(t, harness.Etcd("etcd://"+server.Address, testserver.EtcdClient(t, server)))
 }
 
+func TestAdapted(t *testing.T) {
+	server := testserver.Etcd(t)
+	conformance.RunAdapted(t, harness.Etcd("etcd://"+server.Address, testserver.EtcdClient(t, server)))
+}
+
 func TestTopologyThreeMembers(t *testing.T) { runOnCluster(t, testserver.SystemEtcd) }
 
 func TestTopologyThreeMembersOfTheNewestRelease(t *testing.T) {

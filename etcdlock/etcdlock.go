@@ -17,6 +17,7 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/batch"
 	"github.com/distlock/distlock/internal/note"
+	"github.com/distlock/distlock/internal/result"
 	"github.com/distlock/distlock/internal/tasks"
 )
 
@@ -38,9 +39,11 @@ type store struct {
 	client      *clientv3.Client
 	closeClient func()
 	// root starts every key. It is empty if names go in as they are.
-	root  string
-	ttl   time.Duration
-	notes note.Writer
+	root string
+	// reserved starts the keys that are under no name.
+	reserved string
+	ttl      time.Duration
+	notes    note.Writer
 
 	life    context.Context
 	endLife context.CancelFunc
@@ -58,10 +61,11 @@ type store struct {
 func connect(ctx context.Context, client *clientv3.Client, config driver.Config, closeClient func()) (driver.Driver, error) {
 	s := &store{
 		config: config, client: client, closeClient: closeClient,
-		ttl: config.TTL.Truncate(time.Second), notes: note.NewWriter(config.Owner),
+		reserved: "distlock-", ttl: config.TTL.Truncate(time.Second), notes: note.NewWriter(config.Owner),
 	}
 	if config.Prefix != "" {
 		s.root = strings.TrimSuffix(config.Prefix, "/") + "/"
+		s.reserved = s.root + "!"
 	}
 	s.keys.inUse = map[string]bool{}
 	s.life, s.endLife = context.WithCancel(context.Background())
@@ -87,8 +91,9 @@ func (s *store) probe(ctx context.Context) error {
 }
 
 func (s *store) Info() driver.Info {
-	return driver.Info{TTL: s.ttl, Guarantees: driver.Guarantees{
+	return driver.Info{TTL: s.ttl, Results: s, Inspector: s, Guarantees: driver.Guarantees{
 		AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true, Quiet: true, SurvivesReconnect: true,
+		Readers: true, Permits: true, Inspection: true, ResultBytes: result.Small,
 	}}
 }
 

@@ -1,11 +1,42 @@
 package etcdlock
 
 import (
+	"fmt"
+	"regexp"
 	"strconv"
+	"strings"
 	"sync"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/escape"
+	"github.com/distlock/distlock/internal/turn"
 )
+
+func (s *store) directory(request driver.Request) (string, error) {
+	once := s.reserved + "once:"
+	switch {
+	case request.Once:
+		return once + escape.Segment(request.Name) + "/", nil
+	case s.root != "":
+		return s.root + escape.Segment(request.Name) + "/", nil
+	case strings.HasPrefix(request.Name, once):
+		return "", fmt.Errorf("%w: keys that start with %q guard results", driver.ErrInvalidName, once)
+	}
+	return request.Name + "/", nil
+}
+
+// A shared claim's key ends in its mode. Other libraries see it as an exclusive one.
+var sharedPattern = regexp.MustCompile(`/[0-9a-f]+-[0-9a-f]{32}\.(s\d*)$`)
+
+func modeOf(kv *mvccpb.KeyValue) driver.Mode {
+	if parts := sharedPattern.FindSubmatch(kv.Key); parts != nil {
+		return turn.ParseTag(string(parts[1]))
+	}
+	return driver.Mode{}
+}
 
 // keyPool lets one claim after another use the same key. etcd keeps a deleted
 // key in its index until a compaction, and walks over it in every listing, so a
@@ -17,13 +48,16 @@ type keyPool struct {
 }
 
 // take returns a key that no other claim has, and that no request on its way can touch.
-func (p *keyPool) take(directory string, lease clientv3.LeaseID, id string) string {
-	stem := directory + strconv.FormatInt(int64(lease), 16) + "-"
+func (p *keyPool) take(directory string, lease clientv3.LeaseID, id string, mode driver.Mode) string {
+	stem, tag := directory+strconv.FormatInt(int64(lease), 16)+"-", ""
+	if mode.Shared {
+		tag = "." + turn.Tag(mode)
+	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	key := stem + p.suffix
+	key := stem + p.suffix + tag
 	if p.suffix == "" || p.inUse[key] {
-		p.suffix, key = id, stem+id
+		p.suffix, key = id, stem+id+tag
 	}
 	p.inUse[key] = true
 	return key

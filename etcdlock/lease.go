@@ -79,11 +79,7 @@ func (s *store) grant(ctx context.Context) (*lease, error) {
 	if least := time.Duration(granted.TTL) * time.Second; least > s.ttl {
 		return nil, fmt.Errorf("a TTL of %v cannot be kept: this etcd has no lease shorter than %v, so choose that or more", s.config.TTL, least)
 	}
-	fence := s.root + "!withdrawn-"
-	if s.root == "" {
-		fence = "distlock-withdrawn-" // with no slash, it is under no name
-	}
-	current := &lease{id: granted.ID, fence: fmt.Sprintf("%s%x", fence, granted.ID), confirmed: sent}
+	current := &lease{id: granted.ID, fence: fmt.Sprintf("%swithdrawn-%x", s.reserved, granted.ID), confirmed: sent}
 	s.leases.current.Store(current)
 	return current, nil
 }

@@ -2,9 +2,11 @@ package etcdlock
 
 import (
 	"context"
+	"slices"
 	"sync/atomic"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 )
 
@@ -18,20 +20,24 @@ const (
 	failedWatchPause = 200 * time.Millisecond
 )
 
-// A watch wakes a claim when a key is deleted, or may have been.
+// A watch wakes a claim when one of some keys in its directory is deleted, or may have been.
 type watch struct {
-	key   string
+	keys  []string
 	end   context.CancelFunc
 	ended atomic.Bool
 }
 
-// watchAhead watches the key before a waiter's, and returns its Recheck.
-func (c *claim) watchAhead(key string, seenAt int64) time.Duration {
+// watchAhead watches the keys that keep a waiter out, and returns its Recheck.
+func (c *claim) watchAhead(blockers []*mvccpb.KeyValue, seenAt int64) time.Duration {
+	keys := make([]string, len(blockers))
+	for i, kv := range blockers {
+		keys[i] = string(kv.Key)
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
 	case c.watch == nil:
-	case c.watch.key != key:
+	case !slices.Equal(c.watch.keys, keys):
 		c.watch.end()
 	case c.watch.ended.Load():
 		c.watch = nil
@@ -39,7 +45,7 @@ func (c *claim) watchAhead(key string, seenAt int64) time.Duration {
 	default:
 		return 0
 	}
-	c.startWatch(key, seenAt, func() {})
+	c.startWatch(keys, seenAt, func() {})
 	return 0
 }
 
@@ -51,22 +57,27 @@ func (c *claim) watchOwnKey(seenAt int64) {
 		c.watch = nil
 	} else if watched := &c.store.watchedHolders; c.watch == nil && !c.released && watched.Load() < maxWatchedHolders {
 		watched.Add(1)
-		c.startWatch(c.key, seenAt, func() { watched.Add(-1) })
+		c.startWatch([]string{c.key}, seenAt, func() { watched.Add(-1) })
 	}
 }
 
 // startWatch watches from now, because etcd serves a watch from an earlier
 // revision in a loop that runs only ten times a second.
-func (c *claim) startWatch(key string, seenAt int64, done func()) {
+func (c *claim) startWatch(keys []string, seenAt int64, done func()) {
 	s := c.store
 	ctx, end := context.WithCancel(clientv3.WithRequireLeader(s.life))
-	w := &watch{key: key, end: end}
+	w := &watch{keys: keys, end: end}
+	target, options := keys[0], []clientv3.OpOption{clientv3.WithFilterPut(), clientv3.WithCreatedNotify()}
+	if len(keys) > 1 {
+		target, options = c.directory, append(options, clientv3.WithPrefix())
+	}
+	concerns := func(event *clientv3.Event) bool { return slices.Contains(keys, string(event.Kv.Key)) }
 	c.watch = w
 	s.tasks.Go(func() {
 		defer done()
 		defer end()
-		for response := range s.client.Watch(ctx, key, clientv3.WithFilterPut(), clientv3.WithCreatedNotify()) {
-			if len(response.Events) > 0 || response.Canceled {
+		for response := range s.client.Watch(ctx, target, options...) {
+			if slices.ContainsFunc(response.Events, concerns) || response.Canceled {
 				break
 			}
 			if response.Created && response.Header.Revision > seenAt {

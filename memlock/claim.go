@@ -27,18 +27,16 @@ func (c *claim) Try(_ context.Context, wait bool) (driver.Status, error) {
 	memory.Lock()
 	defer memory.Unlock()
 	line := memory.lines[c.key]
-	var ahead []driver.Mode
-	for _, other := range line {
-		if other == c {
-			break
-		}
-		ahead = append(ahead, other.Mode)
+	ahead := line
+	if c.queued {
+		ahead = line[:slices.Index(line, c)]
 	}
-	verdict, err := turn.Judge(c.Mode, ahead)
-	if err == nil && !c.queued && (wait || verdict.Holds) {
+	blockers, err := turn.Blockers(c.Mode, ahead, func(other *claim) driver.Mode { return other.Mode })
+	c.Held = err == nil && len(blockers) == 0
+	if err == nil && !c.queued && (wait || c.Held) {
 		memory.lines[c.key], c.queued = append(line, c), true
 	}
-	if c.Held = verdict.Holds; !c.Held {
+	if !c.Held {
 		return driver.Status{}, err
 	}
 	memory.sequence++

@@ -2,42 +2,40 @@ package redislock
 
 import (
 	"context"
+	"fmt"
 	"sync/atomic"
 	"time"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 type claim struct {
 	store *store
 	keys
 	id, value string
+	mode      driver.Mode
 	listener  driver.Listener
 
-	held, listening bool
-	lastTry         time.Time
+	held    bool
+	lastTry time.Time
 	// Tries that reached the server or may yet, and those of them without an
 	// answer. The sender counts them down, since it may outlive the call.
 	sent, unanswered atomic.Int32
 }
 
 func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
-	keys, err := s.layout.keys(request.Name, request.ID)
+	keys, err := s.layout.keys(request)
 	if err != nil {
 		return nil, err
 	}
-	mode := "x"
-	if request.Shared {
-		mode = "s"
-	}
-	value := request.ID + ":dl1" + mode + ":" + s.wakeups.listener + ":" + s.notes.For(request)
-	return &claim{store: s, keys: keys, id: request.ID, value: value, listener: request.Listener}, nil
+	value := request.ID + ":dl1" + turn.Tag(request.Mode) + ":" + s.wakeups.listener + ":" + s.notes.For(request)
+	return &claim{store: s, keys: keys, id: request.ID, value: value, mode: request.Mode, listener: request.Listener}, nil
 }
 
 func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	s := c.store
-	if wait && !c.listening {
-		c.listening = true
+	if c.lastTry.IsZero() {
 		s.wakeups.add(c.id, c.listener)
 	}
 	c.lastTry = time.Now()
@@ -45,13 +43,16 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	c.unanswered.Add(1)
 	op := &operation{claim: c, kind: try, wait: wait}
 	if err := s.run(ctx, op); err != nil {
+		var permits int
+		if _, unrelated := fmt.Sscanf(err.Error(), "PERMITS %d", &permits); unrelated == nil {
+			err = turn.Disagreement(c.mode.Permits, permits)
+		}
 		return driver.Status{}, err
 	}
 	if op.result <= 0 {
 		return driver.Status{Recheck: time.Duration(-op.result) * time.Millisecond}, nil
 	}
 	c.held = true
-	c.stopListening()
 	return driver.Status{Held: true, Sequence: op.result, Expires: op.sent.Add(s.config.TTL)}, nil
 }
 
@@ -65,15 +66,8 @@ func (c *claim) accountFor(err error) {
 	}
 }
 
-func (c *claim) stopListening() {
-	if c.listening {
-		c.listening = false
-		c.store.wakeups.remove(c.id)
-	}
-}
-
 func (c *claim) Release(ctx context.Context) error {
-	c.stopListening()
+	c.store.wakeups.remove(c.id)
 	if c.sent.Load() == 0 {
 		return nil
 	}

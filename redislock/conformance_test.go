@@ -18,6 +18,11 @@ func TestConformance(t *testing.T) {
 	conformance.Run(t, harness.Redis("redis://"+server.Address, testserver.RedisClient(t, server)))
 }
 
+func TestAdapted(t *testing.T) {
+	server := testserver.Redis(t)
+	conformance.RunAdapted(t, harness.Redis("redis://"+server.Address, testserver.RedisClient(t, server)))
+}
+
 func TestTopologySentinel(t *testing.T) {
 	group := testserver.RedisSentinel(t)
 	conformance.Run(t, harness.Redis(group.URL()+"?replicas=1", testserver.RedisClient(t, group.Nodes[0])))

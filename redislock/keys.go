@@ -37,12 +37,32 @@ func newLayout(prefix string, clustered bool) (layout, error) {
 }
 
 // The keys of one claim, all in one slot.
-type keys struct{ hold, queue, waiters, withdrawn, counter string }
+type keys struct{ hold, sharers, queue, waiters, withdrawn, counter string }
 
-func (l layout) keys(name, id string) (keys, error) {
-	hold := l.holds + name
-	if l.holds != "" && name[0] == '%' {
-		hold = l.holds + "%" + name
+func (l layout) hold(name string) string {
+	if l.holds != "" && strings.HasPrefix(name, "%") {
+		return l.holds + "%" + name
+	}
+	return l.holds + name
+}
+
+// names undoes hold, and leaves out the keys that are no holds.
+func (l layout) names(keys []string) (names []string) {
+	for _, key := range keys {
+		if name := strings.TrimPrefix(key[len(l.holds):], "%"); name != "" && l.hold(name) == key {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// Empty braces make Cluster hash the whole key, so results spread over the slots.
+func (l layout) result(key string) string { return l.sides + "}:result:" + key }
+
+func (l layout) keys(request driver.Request) (keys, error) {
+	hold := l.hold(request.Name)
+	if request.Once {
+		hold = l.sides + "}:once:" + request.Name
 	} else if strings.HasPrefix(hold, l.sides) {
 		return keys{}, fmt.Errorf("%w: keys that start with %q are taken by the queues", driver.ErrInvalidName, l.sides)
 	}
@@ -52,8 +72,8 @@ func (l layout) keys(name, id string) (keys, error) {
 		side = l.sides + strconv.Itoa(int(slotTags()[slot(hold)])) + "}:"
 	}
 	return keys{
-		hold: hold, queue: side + "queue:" + hold, waiters: side + "waiters:" + hold,
-		withdrawn: side + "withdrawn:" + id, counter: side + "sequence",
+		hold: hold, sharers: side + "sharers:" + hold, queue: side + "queue:" + hold, waiters: side + "waiters:" + hold,
+		withdrawn: side + "withdrawn:" + request.ID, counter: side + "sequence",
 	}, nil
 }
 

@@ -1,17 +1,11 @@
--- One script is made of this file, try.lua, release.lua and steps.lua. docs/formats.md describes the keys.
--- A claim's value is  <id: 32 hex>:dl1<mode>:<listener: 16 hex, or dashes>:<JSON>.
+-- One script is made of holders.lua, this file, try.lua, release.lua and steps.lua.
 local counter, channels, ttl = KEYS[1], ARGV[1], ARGV[2]
-local hold, queue, waiters, withdrawn, value -- of the claim whose step it is
-
-local function milliseconds()
-  local time = redis.call('TIME')
-  return time[1] * 1000 + math.floor(time[2] / 1000)
-end
+local queue, waiters, withdrawn -- of the claim whose step it is
 
 -- Returns nil for a claim that cannot be woken and wakes nobody: that of another
 -- library, or of a user without the right to channels.
 local function listener(claim)
-  return type(claim) == 'string' and claim:match('^%x+:dl1%a:(%x+):') or nil
+  return type(claim) == 'string' and claim:match('^%x+:dl1%w+:(%x+):') or nil
 end
 
 local function wake(claim)
@@ -44,16 +38,25 @@ local function liveWaiter(rank, step)
   end
 end
 
--- Gives the free key to the first live waiter, for no longer than that waiter
--- was to live anyway. So dead waiters together cost one TTL.
-local function handOver()
-  local claim, left = liveWaiter(0, 0)
-  if claim then
+-- Admits live waiters in order while they fit, each for no longer than it was to
+-- live anyway. So dead waiters together cost one TTL. Returns the hold's value,
+-- and the first waiter if sharers keep one out.
+local function handOver(holder)
+  local admitted
+  while not holder or isShared(holder) do
+    local claim, left = liveWaiter(0, 0)
+    if not claim or not fits(holder, claim) then
+      if admitted and claim ~= value then
+        wake(claim) -- it has other deadlines to watch now
+      end
+      return holder, claim
+    end
     dequeue(claim:sub(1, 32))
-    redis.call('SET', hold, claim, 'PX', left)
+    holder, admitted = admit(holder, claim, left), true
     if claim ~= value then
       wake(claim)
     end
   end
-  return claim
+  return holder
 end
+

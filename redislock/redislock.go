@@ -8,7 +8,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"sync"
 
 	"github.com/redis/go-redis/v9"
@@ -17,6 +16,7 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/dialer"
 	"github.com/distlock/distlock/internal/note"
+	"github.com/distlock/distlock/internal/result"
 	"github.com/distlock/distlock/internal/tasks"
 )
 
@@ -93,7 +93,7 @@ func (s *store) connect(ctx context.Context) (err error) {
 		return err
 	}
 	_, err = tasks.Await(ctx, &s.tasks, func() (struct{}, error) {
-		if err := s.inspect(ctx); err != nil {
+		if err := s.examine(ctx); err != nil {
 			return struct{}{}, err
 		}
 		return struct{}{}, s.listen(ctx)
@@ -101,53 +101,11 @@ func (s *store) connect(ctx context.Context) (err error) {
 	return err
 }
 
-// inspect proves that the store answers, and looks for what would weaken a lock there.
-func (s *store) inspect(ctx context.Context) error {
-	if _, err := s.client.Eval(ctx, renewSource, []string{s.layout.sides + "probe"}, 0, "").Result(); err != nil {
-		return explain(err)
-	}
-	if s.cluster == nil {
-		return s.inspectNode(ctx, s.client)
-	}
-	// One shard that hangs must not keep the Locker from the others.
-	ctx, cancel := context.WithTimeout(ctx, s.config.Timeout)
-	defer cancel()
-	_, _ = tasks.Await(ctx, &s.tasks, func() (struct{}, error) {
-		return struct{}{}, s.cluster.ForEachMaster(ctx, func(ctx context.Context, node *redis.Client) error {
-			return s.inspectNode(ctx, node)
-		})
-	})
-	return nil
-}
-
-func (s *store) inspectNode(ctx context.Context, node redis.Cmdable) error {
-	info, err := node.Info(ctx).Result()
-	if err != nil {
-		s.config.Logger.Warn("distlock: cannot read INFO, so it is not known whether Redis may evict locks", "error", err)
-		return nil
-	}
-	field := func(name string) string {
-		_, rest, _ := strings.Cut(info, "\n"+name+":")
-		value, _, _ := strings.Cut(rest, "\r")
-		return value
-	}
-	if policy := field("maxmemory_policy"); policy != "" && policy != "noeviction" {
-		s.config.Logger.Warn("distlock: Redis may evict a lock that is held; set maxmemory-policy to noeviction", "policy", policy)
-	}
-	switch {
-	case s.cluster != nil:
-	case field("cluster_enabled") == "1":
-		return errIsCluster
-	case field("role") == "slave":
-		return errors.New("this Redis is a replica: give the primary's address, or use redis+sentinel://")
-	}
-	return nil
-}
-
 func (s *store) Info() driver.Info {
-	return driver.Info{TTL: s.config.TTL, Guarantees: driver.Guarantees{
+	return driver.Info{TTL: s.config.TTL, Results: s, Inspector: s, Guarantees: driver.Guarantees{
 		AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true,
 		Quiet: s.wakeups.listener != noListener, SurvivesReconnect: true,
+		Readers: true, Permits: true, Inspection: true, ResultBytes: result.Large,
 	}}
 }
 

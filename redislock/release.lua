@@ -1,10 +1,21 @@
+local function leave(holder, held)
+  if marker(value) then
+    redis.call('ZREM', sharers, value)
+    holder = (not held or followSharers()) and holder
+  elseif held then
+    redis.call('DEL', hold)
+    holder = false
+  end
+  if (not holder or isShared(holder)) and redis.call('EXISTS', queue) == 1 then
+    handOver(holder)
+  end
+end
+
 -- Returns 1 if the claim held the key.
 local function release(tombstone)
-  local holder = redis.pcall('GET', hold)
-  local held = holder == value
-  if held then
-    redis.call('DEL', hold)
-  else
+  local holder = currentHolder()
+  local held = holds(holder)
+  if not held then
     local id = value:sub(1, 32)
     local rank = redis.call('ZRANK', queue, id)
     if rank then
@@ -13,12 +24,21 @@ local function release(tombstone)
       wake(liveWaiter(rank, 0))
     end
   end
-  if (held or not holder) and redis.call('EXISTS', queue) == 1 then
-    handOver()
-  end
+  leave(holder, held)
   if tombstone ~= '0' then
     redis.call('SET', withdrawn, '', 'PX', tombstone)
   end
   return held and 1 or 0
+end
+
+-- Is release for someone else's claim, which is told before its successor.
+local function evict()
+  local holder = currentHolder()
+  if not holds(holder) then
+    return 0
+  end
+  wake(value)
+  leave(holder, true)
+  return 1
 end
 

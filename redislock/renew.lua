@@ -1,6 +1,16 @@
--- Returns 1 for each claim that still holds. With one key, it works while its slot moves.
-local results = {}
-for i, hold in ipairs(KEYS) do
-  results[i] = redis.pcall('GET', hold) == ARGV[i + 1] and redis.call('PEXPIRE', hold, ARGV[1]) or 0
+-- Returns 1 for each claim that still holds. An exclusive one has one key, so it works while its slot moves.
+local results, key, ttl = {}, 1, ARGV[1]
+for i = 2, #ARGV do
+  hold, sharers, value = KEYS[key], nil, ARGV[i]
+  if marker(value) then
+    sharers, key = KEYS[key + 1], key + 2
+    -- Once it has written, as currentHolder does, a script goes on even if memory is full.
+    local holder = currentHolder()
+    results[i - 1] = holds(holder) and admit(holder, value, ttl) and 1 or 0
+  else
+    key = key + 1
+    local holder = redis.pcall('GET', hold)
+    results[i - 1] = not isShared(holder) and holds(holder) and redis.call('PEXPIRE', hold, ttl) or 0
+  end
 end
 return results

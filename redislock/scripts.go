@@ -6,9 +6,15 @@ import (
 	"time"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/distlock/distlock/internal/result"
 )
 
 var (
+	//go:embed holders.lua
+	holdersSource string
+	//go:embed inspect.lua
+	inspectSource string
 	//go:embed queue.lua
 	queueSource string
 	//go:embed try.lua
@@ -20,8 +26,8 @@ var (
 	//go:embed renew.lua
 	renewSource string
 
-	stepsScript = newScript(queueSource + trySource + releaseSource + stepsSource)
-	renewScript = newScript(renewSource)
+	stepsScript = newScript(holdersSource + queueSource + trySource + releaseSource + stepsSource)
+	renewScript = newScript(holdersSource + renewSource)
 )
 
 type script struct{ source, hash string }
@@ -39,24 +45,25 @@ type scriptRun struct {
 func (scriptRun) NoRetry() bool { return true }
 
 func (s *store) newRun(ctx context.Context, ops []*operation, withSource bool) scriptRun {
-	// Rounding up keeps the server's TTL no shorter than ours.
-	ttl := (s.config.TTL + time.Millisecond - 1).Milliseconds()
-	chosen, arguments := stepsScript, make([]any, 3, 6+6*len(ops))
+	ttl := result.Milliseconds(s.config.TTL) // no shorter than ours
+	chosen, arguments := stepsScript, make([]any, 3, 6+7*len(ops))
 	if ops[0].kind == renewal {
-		chosen, arguments[2] = renewScript, len(ops)
 		for _, op := range ops {
-			arguments = append(arguments, &op.claim.hold)
+			if arguments = append(arguments, &op.claim.hold); op.claim.mode.Shared {
+				arguments = append(arguments, &op.claim.sharers)
+			}
 		}
+		chosen, arguments[2] = renewScript, len(arguments)-3
 		arguments = append(arguments, ttl)
 		for _, op := range ops {
 			arguments = append(arguments, &op.claim.value)
 		}
 	} else {
-		arguments[2] = 1 + 4*len(ops)
+		arguments[2] = 1 + 5*len(ops)
 		arguments = append(arguments, &ops[0].claim.counter)
 		for _, op := range ops {
 			c := op.claim
-			arguments = append(arguments, &c.hold, &c.queue, &c.waiters, &c.withdrawn)
+			arguments = append(arguments, &c.hold, &c.sharers, &c.queue, &c.waiters, &c.withdrawn)
 		}
 		arguments = append(arguments, s.layout.channels, ttl)
 		for _, op := range ops {
@@ -79,6 +86,8 @@ func (op *operation) step() any {
 		return "wait"
 	case op.kind == try:
 		return "try"
+	case op.kind == eviction:
+		return "evict"
 	case op.claim.unanswered.Load() > 0:
 		return op.claim.store.lateness().Milliseconds()
 	}
@@ -97,11 +106,11 @@ func (run scriptRun) settle(sent time.Time) {
 		if op.sent, op.result, op.err = sent, 0, run.Err(); op.err != nil {
 			continue
 		}
-		switch result := run.Val()[i].(type) {
+		switch answer := run.Val()[i].(type) {
 		case int64:
-			op.result = result
+			op.result = answer
 		case string:
-			op.err = stepError(result)
+			op.err = stepError(answer)
 		default:
 			op.err = stepError("the script gave no result")
 		}

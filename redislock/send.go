@@ -21,6 +21,7 @@ const (
 	try kind = iota
 	release
 	renewal
+	eviction
 )
 
 // An operation is one request for one claim.
@@ -37,22 +38,25 @@ type operation struct {
 
 // A node is one server. Each has its own batches, so one that hangs delays no other's locks.
 type node interface {
+	redis.Cmdable
 	Process(ctx context.Context, command redis.Cmder) error
-	Pipeline() redis.Pipeliner
+}
+
+func (s *store) primary(ctx context.Context, key string) (_ node, address string, _ error) {
+	if s.cluster == nil {
+		return s.client, "", nil
+	}
+	master, err := s.cluster.MasterForKey(ctx, key)
+	if err != nil {
+		s.cluster.ReloadState(ctx)
+		return nil, "", err
+	}
+	return master, master.Options().Addr, nil
 }
 
 func (s *store) route(ctx context.Context, op *operation) (address string, err error) {
-	if s.cluster == nil {
-		op.node = s.client
-		return "", nil
-	}
-	master, err := s.cluster.MasterForKey(ctx, op.claim.hold)
-	if err != nil {
-		s.cluster.ReloadState(ctx)
-		return "", classify(err)
-	}
-	op.node = master
-	return master.Options().Addr, nil
+	op.node, address, err = s.primary(ctx, op.claim.hold)
+	return address, classify(err)
 }
 
 // run sends op, together with others that are due at the same node.
@@ -122,7 +126,20 @@ func (s *store) suspectTopology(ctx context.Context, err error) {
 }
 
 func (s *store) needsReplicas(op *operation) bool {
-	return s.replicas > 0 && op.kind != release
+	return s.replicas > 0 && (op.kind == try || op.kind == renewal)
+}
+
+// newWait counts only the writes of its own connection, so it must share their pipeline.
+func (s *store) newWait(ctx context.Context) *redis.IntCmd {
+	return redis.NewIntCmd(ctx, "wait", s.replicas, min(s.config.TTL/4, 2*time.Second).Milliseconds())
+}
+
+func (s *store) enoughReplicas(acknowledged *redis.IntCmd) error {
+	count, err := acknowledged.Result()
+	if err == nil && count < int64(s.replicas) {
+		return fmt.Errorf("%d of the %d replicas that were asked for have the write", count, s.replicas)
+	}
+	return err
 }
 
 // exchange is one round trip.
@@ -139,8 +156,7 @@ func (s *store) exchange(ctx context.Context, to node, ops []*operation, withSou
 	runs := commands
 	var acknowledged *redis.IntCmd
 	if slices.ContainsFunc(ops, s.needsReplicas) {
-		// WAIT counts only the writes of its own connection, so it shares their pipeline.
-		acknowledged = redis.NewIntCmd(ctx, "wait", s.replicas, min(s.config.TTL/4, 2*time.Second).Milliseconds())
+		acknowledged = s.newWait(ctx)
 		commands = append(commands, acknowledged)
 	}
 
@@ -157,10 +173,7 @@ func (s *store) exchange(ctx context.Context, to node, ops []*operation, withSou
 	}
 	for _, op := range ops {
 		if op.err == nil && op.result > 0 && s.needsReplicas(op) {
-			var count int64
-			if count, op.err = acknowledged.Result(); op.err == nil && count < int64(s.replicas) {
-				op.err = fmt.Errorf("%d of the %d replicas that were asked for have the lock", count, s.replicas)
-			}
+			op.err = s.enoughReplicas(acknowledged)
 		}
 	}
 }

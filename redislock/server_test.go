@@ -2,6 +2,7 @@ package redislock_test
 
 import (
 	"errors"
+	"fmt"
 	"net"
 	"regexp"
 	"slices"
@@ -29,12 +30,12 @@ func TestStoredFormat(t *testing.T) {
 	if want := []string{"distlock:%{0}:queue:distlock:job", "distlock:%{0}:sequence", "distlock:%{0}:waiters:distlock:job", "distlock:job"}; !slices.Equal(keys, want) {
 		t.Fatalf("the keys are %q", keys)
 	}
-	claim := `[0-9a-f]{32}:dl1x:[0-9a-f]{16}:` + harness.NotePattern + `$`
-	if value := client.Get(ctx, "distlock:job").Val(); !regexp.MustCompile(`^`+claim).MatchString(value) || !strings.Contains(value, `"billing"`) {
+	claim := `[0-9a-f]{32}:dl1x:[0-9a-f]{16}:` + harness.NotePattern
+	if value := client.Get(ctx, "distlock:job").Val(); !regexp.MustCompile(fmt.Sprintf("^%s:%d$", claim, lease.Token()/64)).MatchString(value) || !strings.Contains(value, `"billing"`) {
 		t.Errorf("the hold is %q", value)
 	}
 	id := client.ZRange(ctx, keys[0], 0, 0).Val()[0]
-	if waiter := client.HGet(ctx, keys[2], id).Val(); !regexp.MustCompile(`^\d{13}:` + claim).MatchString(waiter) {
+	if waiter := client.HGet(ctx, keys[2], id).Val(); !regexp.MustCompile(`^\d{13}:` + claim + `$`).MatchString(waiter) {
 		t.Errorf("the waiter is %q", waiter)
 	}
 	if sequence, _ := client.Get(ctx, keys[1]).Int64(); lease.Token() != sequence*64 {
@@ -111,7 +112,7 @@ func TestFullMemoryIsAnOutageThatCostsNoHolderItsLock(t *testing.T) {
 
 // The scripts parse holders' and waiters' values, which anyone may have written.
 func FuzzStoredValues(f *testing.F) {
-	for _, value := range []string{"", "x", "0:", "1:x", ":dl1x:", "a:dl1x:b:", "99999999999999999999999", "\x00\xff"} {
+	for _, value := range []string{"", "x", "0:", "1:x", ":dl1x:", "a:dl1x:b:", "99999999999999999999999", "\x00\xff", "dl1s", "dl1s3"} {
 		f.Add(value)
 	}
 	server := testserver.Redis(f)

@@ -1,8 +1,11 @@
 local pollInterval = 50
-local sequence -- one serves all the names that this run grants
+local sequence, suffix -- one serves all the names that this run grants
 
-local function grant()
-  redis.call('SET', hold, value, 'PX', ttl)
+local function grant(holder)
+  if marker(value) then
+    admit(holder, value, ttl)
+    return 1
+  end
   if not sequence then
     -- The clock is the counter's floor, so it still rises if the data was lost.
     local count, floor = redis.call('INCR', counter), milliseconds() * 1000
@@ -10,26 +13,32 @@ local function grant()
       redis.call('SET', counter, floor)
     end
     sequence = math.max(count, floor)
+    suffix = string.format(':%d', sequence)
   end
+  redis.call('SET', hold, value .. suffix, 'PX', ttl)
   return sequence
 end
 
--- Returns the sequence of a hold, or minus the milliseconds after which to look again.
+-- Returns the sequence of a hold, minus the milliseconds after which to look
+-- again, or the permits of a semaphore that has another number.
 local function try(wait)
   if redis.call('EXISTS', hold, queue, withdrawn) == 0 then
-    return grant()
+    return grant(false)
   end
-  -- Another library's key may be of another type, which makes holder a table.
-  local holder = redis.pcall('GET', hold)
-  if holder == value then
-    return grant()
+  local holder, first = currentHolder()
+  if holds(holder) then
+    return grant(holder)
   end
   if redis.call('EXISTS', withdrawn) == 1 then
     return 0
   end
-  holder = holder or handOver()
-  if not holder or holder == value then
-    return grant()
+  holder, first = handOver(holder)
+  if holds(holder) or not first and fits(holder, value) then
+    return grant(holder)
+  end
+  local own = marker(value)
+  if own and isShared(holder) and holder ~= own and #holder > 4 and #own > 4 then
+    return 'PERMITS ' .. holder:sub(5)
   end
   if not wait then
     return 0
@@ -50,6 +59,10 @@ local function try(wait)
 
   -- Nothing announces an expiry, so each waiter looks again when the one ahead would expire.
   local ahead, left = liveWaiter(rank - 1, -1)
+  if not ahead and isShared(holder) then
+    local oldest = redis.call('ZRANGE', sharers, 0, 0, 'WITHSCORES')
+    ahead, left = oldest[1], oldest[2] and math.max(oldest[2] - milliseconds(), 0)
+  end
   if not ahead then
     ahead, left = holder, redis.call('PTTL', hold)
   end

@@ -14,20 +14,20 @@ import (
 // noListener marks the claims of a Locker that may not use channels. Whoever waits behind one polls.
 const noListener = "----------------"
 
-// wakeups passes the messages on a Locker's channel to its waiting claims.
+// wakeups passes the messages on a Locker's channel to its claims: a waiter's turn has come, or a hold was broken.
 type wakeups struct {
 	subscription *redis.PubSub
 	listener     string
 
-	mu      sync.Mutex
-	waiting map[string]driver.Listener
+	mu     sync.Mutex
+	claims map[string]driver.Listener
 }
 
 func (s *store) listen(ctx context.Context) error {
 	w := &s.wakeups
 	id := make([]byte, len(noListener)/2)
 	_, _ = rand.Read(id) // never fails
-	w.listener, w.waiting = hex.EncodeToString(id), map[string]driver.Listener{}
+	w.listener, w.claims = hex.EncodeToString(id), map[string]driver.Listener{}
 
 	channel := s.layout.channels + w.listener
 	err := s.client.Publish(ctx, channel, "").Err()
@@ -56,10 +56,10 @@ func (w *wakeups) dispatch(events <-chan any) {
 		w.mu.Lock()
 		if message, ok := event.(*redis.Message); !ok {
 			// The subscription was made again, and messages in the gap are lost.
-			for _, listener := range w.waiting {
+			for _, listener := range w.claims {
 				listener.Wake()
 			}
-		} else if listener := w.waiting[message.Payload]; listener != nil {
+		} else if listener := w.claims[message.Payload]; listener != nil {
 			listener.Wake()
 		}
 		w.mu.Unlock()
@@ -69,11 +69,11 @@ func (w *wakeups) dispatch(events <-chan any) {
 func (w *wakeups) add(id string, listener driver.Listener) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	w.waiting[id] = listener
+	w.claims[id] = listener
 }
 
 func (w *wakeups) remove(id string) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	delete(w.waiting, id)
+	delete(w.claims, id)
 }

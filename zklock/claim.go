@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"path"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -13,8 +14,8 @@ import (
 	"github.com/go-zookeeper/zk"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/escape"
 	"github.com/distlock/distlock/internal/quota"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 // holderWatchDelay spares short holds the cost of watching their own node.
@@ -32,35 +33,32 @@ type claim struct {
 	// The node is at parent/stem, followed by its number.
 	parent, stem string
 	note         []byte
+	mode         driver.Mode
 	listener     driver.Listener
 	held         bool
 	room         quota.Ticket
-	gone         atomic.Bool // a renewal found no node
+	gone         atomic.Bool  // a renewal found no node
+	unnoted      atomic.Int64 // the sequence of an exclusive hold, until a renewal has written it down
 
 	// turn is held by the goroutine that uses the fields below, which may outlive
 	// its call. They no longer change once the claim holds.
 	turn       chan struct{}
 	session    *session
-	node       string // empty if it is not known to exist
-	ahead      string // the node that it watches
-	inDoubt    bool   // a create was never answered
-	bareParent bool   // it made the parent, which is never reaped unless it has had a child
-	singleUse  bool   // it made the parent, for the first time
+	node       string   // empty if it is not known to exist
+	ahead      []string // the nodes that it watches
+	inDoubt    bool     // a create was never answered
+	bareParent bool     // it made the parent, which is never reaped unless it has had a child
+	singleUse  bool     // it made the parent, for the first time
 }
 
 func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
-	if !s.verbatim {
-		return s.newClaim(s.root+"/"+escape.Segment(request.Name), request), nil
-	}
-	if request.Name == "/" || request.Name != path.Join("/", request.Name) {
-		return nil, classify(zk.ErrInvalidPath)
-	}
-	return s.newClaim(s.root+request.Name, request), nil
+	parent, err := s.parent(request)
+	return s.newClaim(parent, request), err
 }
 
 func (s *store) newClaim(parent string, request driver.Request) *claim {
 	return &claim{
-		store: s, parent: parent, stem: "_c_" + request.ID + "-" + s.marker,
+		store: s, parent: parent, stem: s.stem(request), mode: request.Mode,
 		note: []byte(s.notes.For(request)), listener: request.Listener, turn: make(chan struct{}, 1),
 	}
 }
@@ -84,7 +82,7 @@ func (c *claim) inTurn(ctx context.Context, steps func(*session) error) error {
 }
 
 func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
-	const overhead = len("/") + 10 + 4 // the number, and the path's length
+	const overhead = len("/") + digits + 4 // the number, and the path's length
 	if paths := &c.store.paths; !paths.Enter(&c.room, len(c.parent)+len(c.stem)+overhead, wait, c.listener) {
 		return driver.Status{}, fmt.Errorf("%w: the paths of this Locker's nodes fill %d bytes; use more Lockers, or raise jute.maxbuffer and max_path_bytes", driver.ErrCapacity, paths.Limit)
 	}
@@ -102,7 +100,9 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	if err != nil {
 		return driver.Status{}, err
 	}
-	c.held = status.Held
+	if c.held = status.Held; !c.mode.Shared {
+		c.unnoted.Store(status.Sequence)
+	}
 	return status, nil
 }
 
@@ -125,21 +125,41 @@ func (c *claim) advance(current *session, wait bool) (driver.Status, error) {
 		c.node = ""
 		return driver.Status{}, zk.ErrNoNode
 	}
-	if ahead != "" {
-		ahead = c.parent + "/" + ahead
+	blockers, err := turn.Blockers(c.mode, ahead, modeOf)
+	if err != nil {
+		return driver.Status{}, err
 	}
-	if c.ahead != ahead {
-		s.watches.leave(c.ahead, c.listener)
-		c.ahead = ahead
-	}
-	switch {
-	case ahead == "":
+	if len(blockers) == 0 {
+		c.stopWatching()
 		// Between two holders a child is deleted, which raises the parent's Pzxid.
 		return driver.Status{Held: true, Sequence: parent.Pzxid, Expires: s.expires(current), Recheck: holderWatchDelay}, nil
-	case wait:
-		return driver.Status{}, s.watch(ahead, c.listener)
+	} else if !wait {
+		return driver.Status{}, nil
 	}
-	return driver.Status{}, nil
+	return driver.Status{}, c.watchAhead(blockers)
+}
+
+func (c *claim) watchAhead(blockers []string) error {
+	for i := range blockers {
+		blockers[i] = c.parent + "/" + blockers[i]
+	}
+	if !slices.Equal(c.ahead, blockers) {
+		c.stopWatching()
+		c.ahead = blockers
+	}
+	for _, node := range c.ahead {
+		if err := c.store.watch(node, c.listener); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (c *claim) stopWatching() {
+	for _, node := range c.ahead {
+		c.store.watches.leave(node, c.listener)
+	}
+	c.ahead = nil
 }
 
 // enqueue sees to it that the claim has one node, in this session.
@@ -159,7 +179,7 @@ func (c *claim) enqueue(current *session) error {
 		})
 		if errors.Is(err, zk.ErrNoNode) {
 			c.bareParent, c.singleUse = true, c.singleUse || s.parents.add(c.parent)
-			if err := s.makeContainer(c.parent); err != nil {
+			if err := s.makeParent(c.parent); err != nil {
 				return err
 			}
 		}
@@ -212,22 +232,6 @@ func (c *claim) settleDoubt(current *session) error {
 	return nil
 }
 
-// position reports whether own is among siblings, and which of them stands just
-// before it. Whatever ends in ten digits counts, so other libraries' nodes do.
-func position(siblings []string, own string) (present bool, ahead string) {
-	const digits = 10
-	number := func(name string) string { return name[max(len(name)-digits, 0):] }
-	for _, sibling := range siblings {
-		switch n := number(sibling); {
-		case sibling == own:
-			present = true
-		case len(n) == digits && strings.Trim(n, "0123456789") == "" && n <= number(own) && n > number(ahead):
-			ahead = sibling
-		}
-	}
-	return present, ahead
-}
-
 func (c *claim) Release(ctx context.Context) (err error) {
 	defer func() {
 		if err == nil || errors.Is(err, driver.ErrLost) {
@@ -236,7 +240,7 @@ func (c *claim) Release(ctx context.Context) (err error) {
 	}()
 	select {
 	case c.turn <- struct{}{}:
-		untouched := c.node == "" && !c.inDoubt && !c.bareParent && c.ahead == ""
+		untouched := c.node == "" && !c.inDoubt && !c.bareParent && c.ahead == nil
 		if <-c.turn; untouched {
 			return nil // also while there is no connection
 		}
@@ -248,7 +252,7 @@ func (c *claim) Release(ctx context.Context) (err error) {
 // remove leaves nothing of the claim in the store.
 func (c *claim) remove(current *session) error {
 	s := c.store
-	s.watches.leave(c.ahead, c.listener)
+	c.stopWatching()
 	if err := c.settleDoubt(current); err != nil {
 		return err
 	}

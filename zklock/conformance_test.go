@@ -17,6 +17,11 @@ func TestConformance(t *testing.T) {
 	conformance.Run(t, harness.ZooKeeper("zk://"+server.Address, "", testserver.ZooKeeperClient(t, server)))
 }
 
+func TestAdapted(t *testing.T) {
+	server := testserver.ZooKeeper(t)
+	conformance.RunAdapted(t, harness.ZooKeeper("zk://"+server.Address, "", testserver.ZooKeeperClient(t, server)))
+}
+
 func TestTopologyEnsemble(t *testing.T) {
 	servers := testserver.ZooKeeperEnsemble(t)
 	conformance.Run(t, harness.ZooKeeper("zookeeper://"+testserver.Hosts(servers)+"/a/b", "/a/b", testserver.ZooKeeperClient(t, servers...)))

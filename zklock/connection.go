@@ -14,7 +14,9 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/dialer"
 	"github.com/distlock/distlock/internal/lockurl"
+	"github.com/distlock/distlock/internal/result"
 	"github.com/distlock/distlock/internal/tasks"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 // farewellPatience leaves Close time for the rest of its work in an outage.
@@ -178,7 +180,7 @@ func wasRefused(err error) bool {
 // classify tells an outage from a refusal.
 func classify(err error) error {
 	switch {
-	case err == nil, errors.Is(err, driver.ErrLost):
+	case err == nil, errors.Is(err, driver.ErrLost), errors.Is(err, result.ErrDamaged), errors.As(err, new(turn.DisagreementError)):
 		return err
 	case errors.Is(err, zk.ErrNoAuth), errors.Is(err, zk.ErrAuthFailed):
 		return fmt.Errorf("%w; check the user and password, as in zk://USER:PASSWORD@HOST, and that the ACL above the locks lets that user create, read and delete", err)

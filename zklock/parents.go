@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"hash/maphash"
 	"path"
+	"strings"
 	"sync/atomic"
 
 	"github.com/go-zookeeper/zk"
@@ -25,11 +26,16 @@ func (r *recentParents) add(parent string) bool {
 	return r[hash%uint64(len(r))].Swap(hash) != hash
 }
 
-func (s *store) makeContainer(node string) error {
-	_, err := s.client.CreateContainer(node, nil, zk.FlagContainer, s.acl)
+// makeParent makes containers, but for the nodes that results need to last.
+func (s *store) makeParent(node string) error {
+	create, flags := s.client.CreateContainer, int32(zk.FlagContainer)
+	if strings.HasPrefix(node, s.resultsNode()) {
+		create, flags = s.client.Create, zk.FlagPersistent
+	}
+	_, err := create(node, nil, flags, s.acl)
 	if errors.Is(err, zk.ErrNoNode) {
-		if err = s.makeContainer(path.Dir(node)); err == nil {
-			_, err = s.client.CreateContainer(node, nil, zk.FlagContainer, s.acl)
+		if err = s.makeParent(path.Dir(node)); err == nil {
+			_, err = create(node, nil, flags, s.acl)
 		}
 	}
 	if errors.Is(err, zk.ErrNodeExists) {

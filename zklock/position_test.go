@@ -2,6 +2,7 @@ package zklock
 
 import (
 	"strconv"
+	"strings"
 	"testing"
 )
 
@@ -17,7 +18,7 @@ func FuzzPosition(f *testing.F) {
 		if err == nil && len(sibling) >= 10 && number <= 5 && sibling != own {
 			want = sibling
 		}
-		if present, ahead := position([]string{sibling, own}, own); !present || ahead != want {
+		if present, ahead := position([]string{sibling, own}, own); !present || strings.Join(ahead, "/") != want {
 			t.Errorf("beside %q: present %t, behind %q", sibling, present, ahead)
 		}
 	})

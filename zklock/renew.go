@@ -9,6 +9,7 @@ import (
 	"github.com/go-zookeeper/zk"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/note"
 )
 
 // watchWorkers is how many watches a renewal sets at once.
@@ -62,6 +63,9 @@ func (s *store) watchHolders(ctx context.Context, claims []driver.Claim) {
 		workers.Go(func() {
 			for n := taken.Add(1); n <= int64(len(unwatched)) && ctx.Err() == nil; n = taken.Add(1) {
 				c := unwatched[n-1]
+				if sequence := c.unnoted.Swap(0); sequence != 0 {
+					_, _ = s.client.Set(c.node, []byte(note.WithSequence(string(c.note), sequence)), -1) // only operators would miss it
+				}
 				if err := s.watch(c.node, c.listener); err != nil {
 					s.watches.leave(c.node, c.listener)
 					c.gone.CompareAndSwap(false, errors.Is(err, zk.ErrNoNode))

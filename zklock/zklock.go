@@ -21,6 +21,7 @@ import (
 	"github.com/distlock/distlock/internal/lockurl"
 	"github.com/distlock/distlock/internal/note"
 	"github.com/distlock/distlock/internal/quota"
+	"github.com/distlock/distlock/internal/result"
 )
 
 // Config says how to reach an ensemble.
@@ -156,7 +157,8 @@ func (s *store) probe(ctx context.Context, ensemble Config, config driver.Config
 }
 
 func (s *store) Info() driver.Info {
-	return driver.Info{TTL: s.ttl, Guarantees: driver.Guarantees{
+	return driver.Info{TTL: s.ttl, Results: s, Inspector: s, Guarantees: driver.Guarantees{
 		AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true, Quiet: true, SurvivesReconnect: true,
+		Readers: true, Permits: true, Inspection: true, ResultBytes: result.Small,
 	}}
 }

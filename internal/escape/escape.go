@@ -1,7 +1,10 @@
 // Package escape turns any name into one path segment. The encoding is a stored format.
 package escape
 
-import "strings"
+import (
+	"net/url"
+	"strings"
+)
 
 // Segment percent-encodes every byte but ASCII letters, digits and "-_:.@=+,",
 // and a leading dot too. Different names give different segments.
@@ -20,4 +23,10 @@ func Segment(name string) string {
 		}
 	}
 	return segment.String()
+}
+
+// Name undoes [Segment]. It reports false for what Segment makes of no name.
+func Name(segment string) (string, bool) {
+	name, err := url.PathUnescape(segment)
+	return name, err == nil && name != "" && Segment(name) == segment
 }

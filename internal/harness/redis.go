@@ -5,6 +5,7 @@ package harness
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -33,8 +34,13 @@ func Redis(url string, client redis.UniversalClient) conformance.Harness {
 			if err != nil {
 				return 0, err
 			}
-			return client.Eval(ctx, `return redis.call('EXISTS', KEYS[1]) + (KEYS[2] and redis.call('ZCARD', KEYS[2]) or 0)`,
-				append([]string{hold}, queues...)).Int()
+			sharers, err := redisKeys(ctx, client, prefix+":%{*}:sharers:"+hold)
+			if err != nil {
+				return 0, err
+			}
+			return client.Eval(ctx, `local holder, claims = redis.call('GET', KEYS[1]), 0
+				for i = 2, #KEYS do claims = claims + redis.call('ZCARD', KEYS[i]) end
+				return claims + (holder and not holder:find('^dl1s') and 1 or 0)`, slices.Concat([]string{hold}, queues, sharers)).Int()
 		},
 		Stored: func(ctx context.Context, prefix string) (int, error) {
 			keys, err := redisKeys(ctx, client, prefix+":*")

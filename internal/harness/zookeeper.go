@@ -3,6 +3,7 @@ package harness
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/go-zookeeper/zk"
 
@@ -32,7 +33,17 @@ func ZooKeeper(url, chroot string, client *zk.Conn) conformance.Harness {
 		},
 		Stored: func(_ context.Context, prefix string) (int, error) {
 			parents, err := children("/" + prefix)
-			return len(parents), err
+			stored := len(parents)
+			if slices.Contains(parents, "!results") { // it and its 256 buckets stay
+				stored--
+				buckets, bucketsErr := children("/" + prefix + "/!results")
+				err = errors.Join(err, bucketsErr)
+				for _, bucket := range buckets {
+					results, resultsErr := children("/" + prefix + "/!results/" + bucket)
+					stored, err = stored+len(results), errors.Join(err, resultsErr)
+				}
+			}
+			return stored, err
 		},
 		Drop: func(_ context.Context, prefix, name string) error {
 			nodes, err := children("/" + prefix + "/" + name)

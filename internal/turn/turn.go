@@ -4,7 +4,6 @@ package turn
 
 import (
 	"fmt"
-	"slices"
 	"strconv"
 	"strings"
 
@@ -31,31 +30,26 @@ func ParseTag(tag string) driver.Mode {
 	return driver.Mode{}
 }
 
-// A Verdict is where a claim stands.
-type Verdict struct {
-	Holds bool
-	// Blocker, for a claim that waits, is the index of one that must leave
-	// first. It is Anyone if the claim only lacks a permit.
-	Blocker int
-}
-
-// Anyone means that any claim's leaving may let a waiter in.
-const Anyone = -1
-
-// Judge places a claim behind those ahead of it, which are in order. A shared
-// claim holds if all of them have its mode, and leave it a permit.
-func Judge(own driver.Mode, ahead []driver.Mode) (Verdict, error) {
-	for _, other := range ahead {
-		if own.Permits > 0 && other.Permits > 0 && other != own {
-			return Verdict{}, Disagreement(own.Permits, other.Permits)
+// Blockers returns nothing if a claim holds, given those ahead of it in order.
+// Otherwise it returns the fewest of them of which one must leave first, so that
+// a release wakes few waiters. A shared claim holds if all those ahead have its
+// mode, and leave it a permit.
+func Blockers[T any](own driver.Mode, ahead []T, modeOf func(T) driver.Mode) ([]T, error) {
+	if !own.Shared {
+		return ahead[max(len(ahead)-1, 0):], nil
+	}
+	var blockers []T
+	for i, claim := range ahead {
+		if other := modeOf(claim); other != own && own.Permits > 0 && other.Permits > 0 {
+			return nil, Disagreement(own.Permits, other.Permits)
+		} else if other != own {
+			blockers = ahead[i : i+1]
 		}
 	}
-	for i, other := range slices.Backward(ahead) {
-		if !own.Shared || other != own {
-			return Verdict{Blocker: i}, nil
-		}
+	if blockers == nil && !Follows(own, own, len(ahead)) {
+		blockers = ahead[len(ahead)-own.Permits:]
 	}
-	return Verdict{Holds: Follows(own, own, len(ahead)), Blocker: Anyone}, nil
+	return blockers, nil
 }
 
 // Follows reports whether a claim holds when that many holders, all in the mode first, are ahead of it.

@@ -1,0 +1,84 @@
+package etcdlock
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"strings"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/escape"
+	"github.com/distlock/distlock/internal/listing"
+	"github.com/distlock/distlock/internal/note"
+	"github.com/distlock/distlock/internal/turn"
+)
+
+const pageKeys = 500
+
+func (s *store) Inspect(ctx context.Context, name string) ([]driver.Claimant, error) {
+	directory, err := s.directory(driver.Request{Name: name})
+	if err != nil {
+		return nil, err
+	}
+	found, err := s.client.Get(ctx, directory, clientv3.WithPrefix(), clientv3.WithSort(clientv3.SortByCreateRevision, clientv3.SortAscend))
+	if err != nil {
+		return nil, s.classify(err)
+	}
+	line := make([]driver.Claimant, len(found.Kvs))
+	for i, kv := range found.Kvs {
+		line[i] = note.Read(kv.Value)
+		line[i].Mode = modeOf(kv)
+		if !line[i].Foreign {
+			line[i].Sequence = kv.CreateRevision
+		}
+		if kv.Lease != 0 {
+			line[i].ID = fmt.Sprint(kv.CreateRevision, " ", string(kv.Key)) // a key is used again
+		}
+	}
+	turn.MarkHolders(line)
+	return line, nil
+}
+
+func (s *store) List(ctx context.Context, prefix string) iter.Seq2[driver.Line, error] {
+	return listing.Lines(ctx, s, func(page func([]string) bool) error {
+		if s.root == "" {
+			return listing.ErrNoPrefix
+		}
+		// No escaped name sorts before "%", and all the reserved keys do.
+		from, end := s.root+cmp.Or(escape.Segment(prefix), "%"), clientv3.GetPrefixRangeEnd(s.root+escape.Segment(prefix))
+		for {
+			found, err := s.client.Get(ctx, from, clientv3.WithRange(end), clientv3.WithKeysOnly(), clientv3.WithLimit(pageKeys))
+			if err != nil {
+				return s.classify(err)
+			}
+			var names []string
+			for _, kv := range found.Kvs {
+				from = string(kv.Key) + "\x00"
+				segment, _, _ := strings.Cut(string(kv.Key[len(s.root):]), "/")
+				if name, ours := escape.Name(segment); ours {
+					names = append(names, name)
+				}
+			}
+			if !page(names) || !found.More {
+				return nil
+			}
+		}
+	})
+}
+
+func (s *store) Break(ctx context.Context, _ string, holder driver.Claimant) error {
+	var created int64
+	if _, err := fmt.Sscan(holder.ID, &created); err != nil {
+		return fmt.Errorf("%w: the oldest key under this name has no lease, so it may be data; if it is not, delete it with etcdctl", errors.ErrUnsupported)
+	}
+	_, key, _ := strings.Cut(holder.ID, " ")
+	reply, err := s.client.Txn(ctx).If(clientv3.Compare(clientv3.CreateRevision(key), "=", created)).Then(clientv3.OpDelete(key)).Commit()
+	if err == nil && !reply.Succeeded {
+		return driver.ErrLost
+	}
+	return s.classify(err)
+}

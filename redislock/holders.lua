@@ -1,0 +1,71 @@
+-- Every script on claims starts with this file. docs/formats.md describes the keys.
+-- A claim is  <id: 32 hex>:dl1<mode>:<listener: 16 hex, or dashes>:<JSON>.
+local hold, sharers, value -- of the claim whose step it is
+
+local function milliseconds()
+  local time = redis.call('TIME')
+  return time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+-- Returns what the hold's key says while a shared claim holds, or nil for an exclusive claim.
+local function marker(claim)
+  return claim:match('^:(dl1s%d*):', 33)
+end
+
+-- Another library's key may be of another type, which makes holder a table.
+local function isShared(holder)
+  return type(holder) == 'string' and holder:find('^dl1s%d*$') ~= nil
+end
+
+-- Returns the hold's value, or false. Each sharer expires alone.
+local function currentHolder()
+  local holder = redis.pcall('GET', hold)
+  if isShared(holder) then
+    redis.call('ZREMRANGEBYSCORE', sharers, '-inf', milliseconds() - 1)
+  end
+  return holder
+end
+
+local function holds(holder)
+  if isShared(holder) then
+    return redis.call('ZSCORE', sharers, value) ~= false
+  end
+  return type(holder) == 'string' and holder:sub(1, #value) == value -- its sequence may follow
+end
+
+-- A shared hold lasts exactly as long as its last sharer. Returns whether there is one.
+local function followSharers()
+  local last = redis.call('ZRANGE', sharers, -1, -1, 'WITHSCORES')[2]
+  if last then
+    redis.call('PEXPIREAT', hold, last)
+    redis.call('PEXPIREAT', sharers, last)
+  else
+    redis.call('DEL', hold)
+  end
+  return last ~= nil
+end
+
+local function fits(holder, claim)
+  if not holder or holder ~= marker(claim) then
+    return not holder
+  end
+  local permits = tonumber(holder:sub(5))
+  return not permits or redis.call('ZCARD', sharers) < permits
+end
+
+-- Makes a claim that fits a holder for life milliseconds, and returns the hold's value.
+local function admit(holder, claim, life)
+  local shared = marker(claim)
+  if not shared then
+    redis.call('SET', hold, claim, 'PX', life)
+    return claim
+  end
+  if not holder then
+    redis.call('SET', hold, shared, 'PX', life)
+    redis.call('DEL', sharers) -- those of a hold that was deleted stay lost
+  end
+  redis.call('ZADD', sharers, milliseconds() + life, claim)
+  followSharers()
+  return shared
+end
+

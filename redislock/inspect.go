@@ -1,0 +1,112 @@
+package redislock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"regexp"
+	"strconv"
+	"strings"
+	"sync"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/listing"
+	"github.com/distlock/distlock/internal/note"
+	"github.com/distlock/distlock/internal/tasks"
+)
+
+const scanCount = 1000
+
+var (
+	claimPattern = regexp.MustCompile(`^[0-9a-f]{32}:dl1\w+:[0-9a-f-]{16}:(\{.*\})(?::(\d+))?$`)
+	globEscaper  = strings.NewReplacer(`\`, `\\`, `*`, `\*`, `?`, `\?`, `[`, `\[`)
+)
+
+func (s *store) Inspect(ctx context.Context, name string) (line []driver.Claimant, err error) {
+	k, err := s.layout.keys(driver.Request{Name: name})
+	if err != nil {
+		return nil, err
+	}
+	groups, err := onPrimary(ctx, s, k.hold, func(primary node) ([]any, error) {
+		return primary.Eval(ctx, holdersSource+inspectSource, []string{k.hold, k.sharers, k.queue, k.waiters}).Slice()
+	})
+	for i, group := range groups {
+		for _, stored := range group.([]any) {
+			claimant := readClaim(stored.(string))
+			claimant.Held = i == 0
+			line = append(line, claimant)
+		}
+	}
+	return line, err
+}
+
+func readClaim(stored string) driver.Claimant {
+	parts := claimPattern.FindStringSubmatch(stored)
+	if parts == nil {
+		return driver.Claimant{Foreign: true}
+	}
+	claimant := note.Read([]byte(parts[1]))
+	claimant.ID = stored
+	claimant.Sequence, _ = strconv.ParseInt(parts[2], 10, 64) // 0 until a waiter has taken what it was handed
+	return claimant
+}
+
+func (s *store) List(ctx context.Context, prefix string) iter.Seq2[driver.Line, error] {
+	return listing.Lines(ctx, s, func(page func([]string) bool) error {
+		if s.layout.holds == "" {
+			return listing.ErrNoPrefix
+		}
+		primaries, err := tasks.Await(ctx, &s.tasks, func() ([]node, error) { return s.primaries(ctx) })
+		pattern := globEscaper.Replace(s.layout.hold(prefix)) + "*"
+		for cursor := uint64(0); err == nil && len(primaries) > 0; {
+			var found *redis.ScanCmd
+			found, err = tasks.Await(ctx, &s.tasks, func() (*redis.ScanCmd, error) {
+				found := primaries[0].Scan(ctx, cursor, pattern, scanCount)
+				return found, found.Err()
+			})
+			if err != nil {
+				break
+			}
+			var keys []string
+			if keys, cursor = found.Val(); !page(s.layout.names(keys)) {
+				break
+			}
+			if cursor == 0 {
+				primaries = primaries[1:]
+			}
+		}
+		return classify(err)
+	})
+}
+
+func (s *store) primaries(ctx context.Context) (all []node, err error) {
+	if s.cluster == nil {
+		return []node{s.client}, nil
+	}
+	var mu sync.Mutex
+	err = s.cluster.ForEachMaster(ctx, func(_ context.Context, primary *redis.Client) error {
+		mu.Lock()
+		defer mu.Unlock()
+		all = append(all, primary)
+		return nil
+	})
+	return all, err
+}
+
+func (s *store) Break(ctx context.Context, name string, holder driver.Claimant) error {
+	k, err := s.layout.keys(driver.Request{Name: name})
+	if err != nil {
+		return err
+	}
+	if holder.Foreign {
+		return fmt.Errorf("%w: another library's key cannot be told from a later hold, or from data; if you are sure, DEL %q", errors.ErrUnsupported, k.hold)
+	}
+	op := &operation{claim: &claim{store: s, keys: k, value: holder.ID}, kind: eviction}
+	if err := s.run(ctx, op); err != nil || op.result > 0 {
+		return err
+	}
+	return driver.ErrLost
+}

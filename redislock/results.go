@@ -1,0 +1,71 @@
+package redislock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/result"
+	"github.com/distlock/distlock/internal/tasks"
+)
+
+// A result starts with its token, padded so that text compares as the number would. A Lua number would round it.
+const (
+	tokenDigits = 19
+	saveSource  = `if redis.call('GETRANGE', KEYS[1], 0, 18) <= ARGV[1]:sub(1, 19) then redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2]) end return 1`
+)
+
+// onPrimary runs call on the server that has key, even for a client that reads from replicas.
+func onPrimary[T any](ctx context.Context, s *store, key string, call func(node) (T, error)) (T, error) {
+	answer, err := tasks.Await(ctx, &s.tasks, func() (answer T, err error) {
+		primary, _, err := s.primary(ctx, key)
+		if err != nil {
+			return answer, err
+		}
+		return call(primary)
+	})
+	s.suspectTopology(ctx, err)
+	return answer, classify(err)
+}
+
+func (s *store) Load(ctx context.Context, key string) ([]byte, error) {
+	key = s.layout.result(key)
+	stored, err := onPrimary(ctx, s, key, func(primary node) ([]byte, error) {
+		stored, err := primary.Get(ctx, key).Bytes()
+		if errors.Is(err, redis.Nil) {
+			return nil, nil
+		}
+		return stored, err
+	})
+	switch {
+	case hasPrefix(err, "WRONGTYPE"), err == nil && stored != nil && len(stored) <= tokenDigits:
+		return nil, result.ErrDamaged
+	case err != nil || stored == nil:
+		return nil, err
+	}
+	return stored[tokenDigits:], nil
+}
+
+func (s *store) Save(ctx context.Context, kept driver.Result) error {
+	key := s.layout.result(kept.Key)
+	_, err := onPrimary(ctx, s, key, func(primary node) (struct{}, error) {
+		pipeline := primary.Pipeline()
+		pipeline.Eval(ctx, saveSource, []string{key}, fmt.Appendf(nil, "%0*d%s", tokenDigits, kept.Token, kept.Value), result.Milliseconds(kept.Keep))
+		acknowledged := s.newWait(ctx)
+		if s.replicas > 0 {
+			_ = pipeline.Process(ctx, acknowledged) // it only queues
+		}
+		if _, err := pipeline.Exec(ctx); err != nil {
+			return struct{}{}, err
+		}
+		return struct{}{}, s.enoughReplicas(acknowledged)
+	})
+	return err
+}
+
+// Sweep has nothing to do: results are keys that expire.
+func (*store) Sweep(context.Context) (time.Duration, error) { return 0, nil }

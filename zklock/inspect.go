@@ -1,0 +1,104 @@
+package zklock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"iter"
+	"slices"
+	"strings"
+
+	"github.com/go-zookeeper/zk"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/escape"
+	"github.com/distlock/distlock/internal/listing"
+	"github.com/distlock/distlock/internal/note"
+	"github.com/distlock/distlock/internal/turn"
+)
+
+// currentChildren first lets a follower catch up.
+func (s *store) currentChildren(ctx context.Context, parent string) ([]string, error) {
+	var children []string
+	err := s.do(ctx, func(*session) (err error) {
+		if _, err = s.client.Sync(parent); err == nil {
+			children, _, err = s.client.Children(parent)
+		}
+		return orAbsent(err)
+	})
+	if err != nil {
+		return nil, err
+	}
+	return children, nil
+}
+
+func (s *store) Inspect(ctx context.Context, name string) ([]driver.Claimant, error) {
+	parent, err := s.parent(driver.Request{Name: name})
+	if err != nil {
+		return nil, err
+	}
+	children, err := s.currentChildren(ctx, parent)
+	if err != nil {
+		return nil, err
+	}
+	var line []driver.Claimant
+	for _, child := range inOrder(children) {
+		err := s.do(ctx, func(*session) error {
+			data, stat, err := s.client.Get(parent + "/" + child)
+			if err == nil {
+				claimant := note.Read(data)
+				if claimant.Mode = modeOf(child); stat.EphemeralOwner != 0 {
+					claimant.ID = fmt.Sprint(stat.Czxid, " ", child) // numbers start again under a new parent
+				}
+				line = append(line, claimant)
+			}
+			return orAbsent(err)
+		})
+		if err != nil {
+			return nil, err
+		}
+	}
+	turn.MarkHolders(line)
+	return line, nil
+}
+
+// List has the names from one request, since ZooKeeper cannot give children in pages.
+func (s *store) List(ctx context.Context, prefix string) iter.Seq2[driver.Line, error] {
+	return listing.Lines(ctx, s, func(page func([]string) bool) error {
+		if s.verbatim {
+			return listing.ErrNoPrefix
+		}
+		segments, err := s.currentChildren(ctx, s.root)
+		var names []string
+		for _, segment := range slices.Sorted(slices.Values(segments)) {
+			if name, ours := escape.Name(segment); ours && strings.HasPrefix(name, prefix) {
+				names = append(names, name)
+			}
+		}
+		page(names)
+		return err
+	})
+}
+
+func (s *store) Break(ctx context.Context, name string, holder driver.Claimant) error {
+	parent, err := s.parent(driver.Request{Name: name})
+	if err != nil {
+		return err
+	}
+	_, child, ephemeral := strings.Cut(holder.ID, " ")
+	if !ephemeral {
+		return fmt.Errorf("%w: the first node under this name is not ephemeral, so it may be data; if it is not, delete it with zkCli", errors.ErrUnsupported)
+	}
+	return s.do(ctx, func(*session) error {
+		_, stat, err := s.client.Get(parent + "/" + child)
+		if err == nil && fmt.Sprint(stat.Czxid, " ", child) != holder.ID {
+			return driver.ErrLost
+		} else if err == nil {
+			err = s.client.Delete(parent+"/"+child, -1)
+		}
+		if errors.Is(err, zk.ErrNoNode) {
+			return driver.ErrLost
+		}
+		return err
+	})
+}

@@ -1,0 +1,68 @@
+package zklock
+
+import (
+	"cmp"
+	"fmt"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/go-zookeeper/zk"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/escape"
+	"github.com/distlock/distlock/internal/turn"
+)
+
+// The names of nodes are a stored format. Those that start with ! are ours, since no name is escaped so.
+
+const digits = 10
+
+func (s *store) parent(request driver.Request) (string, error) {
+	switch name := request.Name; {
+	case request.Once:
+		return s.root + "/!once:" + escape.Segment(name), nil
+	case !s.verbatim:
+		return s.root + "/" + escape.Segment(name), nil
+	case name == "/" || name != path.Join("/", name):
+		return "", classify(zk.ErrInvalidPath)
+	case strings.HasPrefix(name, "/!"):
+		return "", fmt.Errorf("%w: paths that start with /! are taken by results", driver.ErrInvalidName)
+	}
+	return s.root + request.Name, nil
+}
+
+// stem is a node's name without its number. Other libraries see any mode as an exclusive claim.
+func (s *store) stem(request driver.Request) string {
+	if request.Shared {
+		return "_c_" + request.ID + "-" + turn.Tag(request.Mode) + "." + s.marker
+	}
+	return "_c_" + request.ID + "-" + s.marker
+}
+
+var sharedPattern = regexp.MustCompile(`^_c_[0-9a-f]{32}-(s\d*)\.`)
+
+func modeOf(child string) driver.Mode {
+	if parts := sharedPattern.FindStringSubmatch(child); parts != nil {
+		return turn.ParseTag(parts[1])
+	}
+	return driver.Mode{}
+}
+
+func number(child string) string { return child[max(len(child)-digits, 0):] }
+
+// inOrder keeps whatever ends in ten digits, so other libraries' nodes count.
+func inOrder(children []string) []string {
+	children = slices.DeleteFunc(children, func(child string) bool {
+		return len(child) < digits || strings.Trim(number(child), "0123456789") != ""
+	})
+	slices.SortFunc(children, func(a, b string) int { return cmp.Compare(number(a), number(b)) })
+	return children
+}
+
+// position reports whether own is among siblings, and which of them are ahead of it, in order.
+func position(siblings []string, own string) (present bool, ahead []string) {
+	present = slices.Contains(siblings, own)
+	return present, inOrder(slices.DeleteFunc(siblings, func(sibling string) bool { return sibling == own || number(sibling) > number(own) }))
+}

@@ -1,0 +1,161 @@
+package zklock
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"path"
+	"time"
+
+	"github.com/go-zookeeper/zk"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/result"
+)
+
+// Results are persistent nodes in 256 buckets, which keep listings short.
+//
+// A node's version starts again when it is made anew, so it cannot tell an
+// expired result from its successor. A bucket is never deleted, and every
+// deletion in it raises its version: whoever read it first can rely on the node's.
+
+func (s *store) resultsNode() string { return s.root + "/!results" }
+
+func (s *store) resultNode(key string) string {
+	digest := result.Digest(key)
+	return s.resultsNode() + "/" + digest[:2] + "/" + digest
+}
+
+// atServerTime gives reads the leader's clock, in Unix milliseconds. That takes
+// a write, after which they see all earlier ones. It returns ErrNoNode if no result was ever saved.
+func (s *store) atServerTime(current *session, reads func(now int64) error) error {
+	return s.write(current, func() error {
+		clock, err := s.client.Set(s.resultsNode(), nil, -1)
+		if err != nil {
+			return err
+		}
+		return reads(clock.Mtime)
+	})
+}
+
+type storedResult struct {
+	result.Sealed
+	version int32
+	left    time.Duration
+}
+
+func (s *store) readResult(node string, now int64) (storedResult, error) {
+	data, stat, err := s.client.Get(node)
+	if err != nil {
+		return storedResult{}, err
+	}
+	sealed, err := result.Unseal(data)
+	return storedResult{sealed, stat.Version, time.Duration(stat.Mtime+sealed.Milliseconds+1-now) * time.Millisecond}, err
+}
+
+func (s *store) Load(ctx context.Context, key string) ([]byte, error) {
+	var stored storedResult
+	err := s.do(ctx, func(current *session) error {
+		return orAbsent(s.atServerTime(current, func(now int64) (err error) {
+			stored, err = s.readResult(s.resultNode(key), now)
+			return err
+		}))
+	})
+	if err != nil || stored.left <= 0 {
+		return nil, err
+	}
+	return stored.Value, nil
+}
+
+func (s *store) Save(ctx context.Context, kept driver.Result) error {
+	node := s.resultNode(kept.Key)
+	data := result.Sealed{Token: kept.Token, Milliseconds: result.Milliseconds(kept.Keep), Value: kept.Value}.Bytes()
+	return s.do(ctx, func(current *session) error {
+		for ctx.Err() == nil {
+			_, err := s.client.Create(node, data, zk.FlagPersistent, s.acl)
+			if errors.Is(err, zk.ErrNoNode) {
+				if err = s.makeParent(path.Dir(node)); err == nil {
+					continue
+				}
+			} else if errors.Is(err, zk.ErrNodeExists) {
+				err = s.atServerTime(current, func(now int64) error { return s.replace(node, data, kept.Token, now) })
+			}
+			if !wasOvertaken(err) {
+				return err
+			}
+		}
+		return ctx.Err()
+	})
+}
+
+func (s *store) replace(node string, data []byte, token, now int64) error {
+	_, bucket, err := s.client.Get(path.Dir(node))
+	if err != nil {
+		return err
+	}
+	stored, err := s.readResult(node, now)
+	if err != nil || stored.left > 0 && stored.Token > token {
+		return err
+	}
+	_, err = s.client.Multi(&zk.CheckVersionRequest{Path: path.Dir(node), Version: bucket.Version},
+		&zk.SetDataRequest{Path: node, Data: data, Version: stored.version})
+	return err
+}
+
+func (s *store) Sweep(ctx context.Context) (time.Duration, error) {
+	var next time.Duration
+	err := s.do(ctx, func(current *session) error {
+		return orAbsent(s.atServerTime(current, func(now int64) error {
+			buckets, _, err := s.client.Children(s.resultsNode())
+			// Sweeps that are cut short must not all stop at the same place.
+			for _, i := range rand.Perm(len(buckets)) {
+				if err == nil {
+					err = s.sweepBucket(ctx, s.resultsNode()+"/"+buckets[i], now, &next)
+				}
+			}
+			return err
+		}))
+	})
+	if err != nil {
+		return 0, err
+	}
+	return next, nil
+}
+
+// sweepBucket lowers next to the time that a remaining result has left.
+func (s *store) sweepBucket(ctx context.Context, bucket string, now int64, next *time.Duration) error {
+	children, stat, err := s.client.Children(bucket)
+	if err != nil {
+		return err
+	}
+	for version := stat.Version; len(children) > 0 && ctx.Err() == nil; children = children[1:] {
+		node := bucket + "/" + children[0]
+		stored, err := s.readResult(node, now)
+		if err == nil && stored.left <= 0 {
+			_, err = s.client.Multi(&zk.SetDataRequest{Path: bucket, Version: version}, &zk.DeleteRequest{Path: node, Version: stored.version})
+			version++
+		}
+		switch {
+		case errors.Is(err, result.ErrDamaged):
+		case wasOvertaken(err):
+			*next = time.Millisecond
+			return nil // another is at work here
+		case err != nil:
+			return err
+		case stored.left > 0 && (*next == 0 || stored.left < *next):
+			*next = stored.left
+		}
+	}
+	return ctx.Err()
+}
+
+func wasOvertaken(err error) bool {
+	return errors.Is(err, zk.ErrBadVersion) || errors.Is(err, zk.ErrNoNode)
+}
+
+func orAbsent(err error) error {
+	if errors.Is(err, zk.ErrNoNode) {
+		return nil
+	}
+	return err
+}
