@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/lockname"
 )
 
 // A Line is those who hold one lock and those who wait for it.
@@ -65,7 +66,7 @@ func newLine(name string, claimants []driver.Claimant) Line {
 // has Inspection, and does not wait through an outage.
 func (l *Locker) Inspect(ctx context.Context, name string) (Line, error) {
 	var claimants []driver.Claimant
-	err := checkName(name)
+	err := lockname.Check(name)
 	if err == nil {
 		err = l.inspecting(ctx, func(ctx context.Context) (err error) {
 			claimants, err = l.info.Inspector.Inspect(ctx, name)

@@ -3,11 +3,11 @@ package distlock
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"time"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/lockname"
 )
 
 // A Locker takes locks in one store. It is safe for use by many goroutines, and
@@ -109,17 +109,10 @@ func (l *Locker) newMutex(name string, options []LockOption) *mutex {
 	for _, option := range options {
 		option(&m.lockConfig)
 	}
-	if err := checkName(name); err != nil {
+	if err := lockname.Check(name); err != nil {
 		m.err = err
 	}
 	return m
-}
-
-func checkName(name string) error {
-	if len(name) == 0 || len(name) > maxNameBytes {
-		return fmt.Errorf("%w: it has %d bytes, and must have 1 to %d", ErrInvalidName, len(name), maxNameBytes)
-	}
-	return nil
 }
 
 func (m *mutex) Lock(ctx context.Context) (*Lease, error)    { return m.acquire(ctx, false, false) }

@@ -7,6 +7,8 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/distlock/distlock/internal/lockname"
 )
 
 // MultiMutex returns one lock over several names, which may come in any order
@@ -21,7 +23,7 @@ func (l *Locker) MultiMutex(names []string, options ...LockOption) Mutex {
 	}
 	m := &multiMutex{whole: l.newMutex(names[0], options), names: names}
 	for _, name := range names {
-		if err := checkName(name); err != nil {
+		if err := lockname.Check(name); err != nil {
 			return l.newMutex(name, options)
 		}
 	}

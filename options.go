@@ -16,7 +16,6 @@ const (
 	minTTL        = 100 * time.Millisecond
 	maxTTL        = 24 * time.Hour
 	defaultPrefix = "distlock"
-	maxNameBytes  = 1024
 	maxLabelBytes = 256
 )
 
