@@ -1,0 +1,96 @@
+package fence_test
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"testing"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/fence/redisfence"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+)
+
+const resetInRedis = `(?m)^redis-cli EVAL "(.*)" 0$`
+
+func TestRedis(t *testing.T) {
+	t.Parallel()
+	address := testserver.Redis(t).Address
+	at := place{"redis", address}
+	data := at.open(t).(redisTarget)
+	ctx, client := t.Context(), data.UniversalClient
+
+	t.Run("Format", func(t *testing.T) {
+		locktest.Must(t, data.add(ctx, "{7}a\xff", 1<<53+1, "x"))
+		const fenceKey = "distlock:%{7}:fence:{7}a\xff"
+		if keys := slices.Sorted(slices.Values(client.Keys(ctx, "*").Val())); !slices.Equal(keys, []string{fenceKey, "{7}a\xff"}) {
+			t.Errorf("the keys are %q", keys)
+		}
+		if token, ttl := client.Get(ctx, fenceKey).Val(), client.TTL(ctx, fenceKey).Val(); token != "9007199254740993" || ttl != -1 {
+			t.Errorf("the fence holds %q, with a TTL of %v", token, ttl)
+		}
+		locktest.Must(t, client.Set(ctx, fenceKey, "not a token, but longer than one", 0).Err())
+		wantMention(t, data.add(ctx, "{7}a\xff", 1, "!"), "does not hold a token")
+	})
+	keepsTheRule(t, at)
+	t.Run("RefusesAFrozenHolder", func(t *testing.T) { refusesFrozenHolders(t, "redis://"+address, at) })
+	t.Run("RepliesAsTheCommandDoes", func(t *testing.T) {
+		if err := redisfence.Do(ctx, client, "cart", 2, "HGET", "tea").Err(); err != redis.Nil { //nolint:errorlint // as users of go-redis compare it
+			t.Errorf("a missing field: %v", err)
+		}
+		if added := locktest.Succeeds(redisfence.Do(ctx, client, "cart", 2, "hset", "tea", 1, "milk", []byte("\xff")).Int())(t); added != 2 {
+			t.Errorf("%d fields were added", added)
+		}
+		if values := locktest.Succeeds(redisfence.Do(ctx, client, "cart", 2, "HMGET", "tea", "milk").StringSlice())(t); !slices.Equal(values, []string{"1", "\xff"}) {
+			t.Errorf("the values are %q", values)
+		}
+		wantMention(t, redisfence.Do(ctx, client, "cart", 2, "INCR").Err(), "WRONGTYPE")
+		wantMention(t, redisfence.Do(ctx, client, "cart", 2, "HSTE").Err(), "Unknown Redis command")
+	})
+	t.Run("ReadAndDeleteKeepOldHoldersOut", func(t *testing.T) {
+		locktest.Must(t, data.add(ctx, "draft", 1, "x"))
+		locktest.Must(t, redisfence.Do(ctx, client, "draft", 2, "GET").Err())
+		wantStale(t, data.add(ctx, "draft", 1, "!"))
+		locktest.Must(t, redisfence.Do(ctx, client, "draft", 3, "DEL").Err())
+		wantStale(t, data.add(ctx, "draft", 2, "!"))
+		wantText(t, data, "draft", "")
+	})
+	t.Run("Example", func(t *testing.T) {
+		locker := locktest.Open(t, "redis://"+address)
+		err := locker.Do(ctx, "report", func(ctx context.Context) error {
+			token, _ := distlock.TokenFrom(ctx, "report")
+			return redisfence.Do(ctx, client, "report:latest", token, "SET", "all is well", "EX", 3600).Err()
+		})
+		locktest.Must(t, err)
+		wantText(t, data, "report:latest", "all is well")
+	})
+	t.Run("Reset", func(t *testing.T) {
+		resetLetsLowerTokensIn(t, data, resetInRedis, func(script string) { locktest.Must(t, runScript(ctx, client, script)) })
+	})
+}
+
+func TestRedisCluster(t *testing.T) {
+	t.Parallel()
+	hosts := testserver.Hosts(testserver.RedisCluster(t))
+	at := place{"redis", hosts}
+	keepsTheRule(t, at)
+	t.Run("RefusesAFrozenHolder", func(t *testing.T) { refusesFrozenHolders(t, "redis+cluster://"+hosts, at) })
+	t.Run("Reset", func(t *testing.T) {
+		data := at.open(t).(redisTarget)
+		resetLetsLowerTokensIn(t, data, resetInRedis, func(script string) {
+			locktest.Must(t, data.UniversalClient.(*redis.ClusterClient).ForEachMaster(t.Context(), func(ctx context.Context, primary *redis.Client) error {
+				return runScript(ctx, primary, script)
+			}))
+		})
+	})
+}
+
+func runScript(ctx context.Context, client redis.Scripter, script string) error {
+	if err := client.Eval(ctx, script, nil).Err(); !errors.Is(err, redis.Nil) {
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,10 @@
+-- KEYS: the data, its fence. ARGV: the token, the command, what follows its key.
+-- Tokens stay decimal strings throughout: a Lua number has only 53 bits.
+local token, newest = ARGV[1], redis.call('GET', KEYS[2])
+if newest and (#newest > #token or #newest == #token and newest > token) then
+  return redis.error_reply('FENCED ' .. newest)
+end
+if newest ~= token then
+  redis.call('SET', KEYS[2], token)
+end
+return redis.pcall(ARGV[2], KEYS[1], unpack(ARGV, 3))

@@ -1,0 +1,62 @@
+// Package redisfence is package fence for data in Redis, also in a Cluster.
+// See docs/fencing.md.
+package redisfence
+
+import (
+	"context"
+	_ "embed"
+	"errors"
+	"fmt"
+	"strconv"
+	"strings"
+
+	"github.com/redis/go-redis/v9"
+
+	"github.com/distlock/distlock/fence/internal/guard"
+	"github.com/distlock/distlock/internal/redisslot"
+)
+
+// refused starts the script's error for a stale token. The newest one follows.
+const refused = "FENCED "
+
+var (
+	//go:embed guarded.lua
+	guardedLua string
+	guarded    = redis.NewScript(guardedLua)
+)
+
+// Do records token for key and runs "command key arguments…", in one atomic
+// step. If a greater token is recorded it runs nothing, and the error is
+// fence.ErrStale. An equal one passes.
+//
+// Each key has a fence of its own, so command must name no other key. Read
+// through Do too, or an old holder can write between your read and your write.
+//
+// The reply is the command's own, redis.Nil included. It passes through Lua,
+// which rounds an integer beyond 2^53.
+func Do(ctx context.Context, client redis.UniversalClient, key string, token int64, command string, arguments ...any) *redis.Cmd {
+	reply := redis.NewCmd(ctx)
+	err := guard.Check(key, token, func() (int64, error) {
+		if client == nil {
+			return 0, errors.New("the Redis client is nil")
+		}
+		fenceKey := fenceOf(key)
+		reply = guarded.Run(ctx, client, []string{key, fenceKey}, append([]any{token, command}, arguments...)...)
+		if !redis.HasErrorPrefix(reply.Err(), refused) {
+			return token, nil
+		}
+		_, stored, _ := strings.Cut(reply.Err().Error(), refused)
+		newest, err := strconv.ParseInt(stored, 10, 64)
+		if err != nil || newest <= token {
+			return 0, fmt.Errorf("the key %q does not hold a token: delete it", fenceKey)
+		}
+		return newest, nil
+	})
+	if err != nil {
+		reply.SetErr(err)
+	}
+	return reply
+}
+
+// fenceOf is a stored format. One server has the tag too, so that its data can move into a Cluster.
+func fenceOf(key string) string { return "distlock:%{" + redisslot.Tag(key) + "}:fence:" + key }
