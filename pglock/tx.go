@@ -1,0 +1,83 @@
+package pglock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/jackc/pgx/v5"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/lockname"
+)
+
+// LockTx waits for the lock of that name, and holds it until tx ends. It
+// excludes other transactions, and the leases of every Locker that has the
+// prefix or the keys of locker. tx must be in locker's database, and may go
+// through a pooler in transaction mode.
+//
+// There is no lease, TTL or token: the lock and the writes end together. Under
+// REPEATABLE READ, tx does not see what the holder before it wrote, because its
+// snapshot is older than the wait. See docs/fencing.md.
+//
+// A lock_timeout that runs out is [distlock.ErrLocked]. Roll back after any error.
+func LockTx(ctx context.Context, locker *distlock.Locker, tx pgx.Tx, name string) error {
+	return lockTx(ctx, locker, tx, name, `SELECT true FROM pg_advisory_xact_lock($1::bigint)`)
+}
+
+// TryLockTx is [LockTx], but returns [distlock.ErrLocked] if it would have to
+// wait. tx is still usable after that error.
+func TryLockTx(ctx context.Context, locker *distlock.Locker, tx pgx.Tx, name string) error {
+	return lockTx(ctx, locker, tx, name, `SELECT pg_try_advisory_xact_lock($1::bigint)`)
+}
+
+func lockTx(ctx context.Context, locker *distlock.Locker, tx pgx.Tx, name, query string) (err error) {
+	defer func() {
+		if err != nil {
+			err = fmt.Errorf("distlock: lock %.80q in a transaction: %w", name, err)
+		}
+	}()
+	if locker == nil || tx == nil {
+		return errors.New("the Locker or the transaction is nil")
+	}
+	s, ours := locker.Driver().(*store)
+	if !ours {
+		return errors.New("the Locker's store is not Postgres: give one from pglock.New or a postgres:// URL")
+	}
+	if err := lockname.Check(name); err != nil {
+		return err
+	}
+	key, err := s.key(name)
+	if err != nil {
+		return fmt.Errorf("%w: %w", distlock.ErrInvalidName, err)
+	}
+	var held bool
+	// This mode prepares nothing, so a pooler has nothing to lose.
+	if err := tx.QueryRow(ctx, query, pgx.QueryExecModeExec, key).Scan(&held); err != nil {
+		return explainInTx(ctx, err)
+	}
+	if !held {
+		return distlock.ErrLocked
+	}
+	return nil
+}
+
+// explainInTx differs from explain in that the transaction's own troubles,
+// such as a deadlock or an earlier error, are the caller's and no outage.
+func explainInTx(ctx context.Context, err error) error {
+	switch state := sqlState(err); {
+	case errors.Is(err, pgx.ErrTxClosed), ctx.Err() != nil && errors.Is(err, ctx.Err()):
+		return err
+	case ctx.Err() != nil:
+		return fmt.Errorf("%w: %w", ctx.Err(), err)
+	case state == lockTimedOut:
+		return fmt.Errorf("%w: %w", distlock.ErrLocked, err)
+	case state == outOfMemory:
+		return fmt.Errorf("%w: %w; raise the server's max_locks_per_transaction", distlock.ErrCapacity, err)
+	case state == "", strings.HasPrefix(state, "08"), strings.HasPrefix(state, "57P"):
+		return dialer.Failure(err)
+	}
+	return err
+}
