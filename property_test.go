@@ -5,19 +5,21 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
 )
 
-// Whatever the network does to requests and replies, no two leases on a name
-// are live together, tokens rise, and nothing is left once it has healed.
+// Whatever the network does to requests and replies, no leases that exclude each
+// other are live together, tokens rise, and nothing is left once it has healed.
 func TestContractHoldsUnderRandomFaults(t *testing.T) {
 	var granted, lost int
-	for seed := range uint64(60) {
+	for seed := range uint64(100) {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				referee := runWithRandomFaults(t, seed)
@@ -30,29 +32,44 @@ func TestContractHoldsUnderRandomFaults(t *testing.T) {
 	}
 }
 
+// A claim is a lease's part in one name.
+type claim struct {
+	*distlock.Lease
+	mode driver.Mode
+}
+
 type referee struct {
 	mu            sync.Mutex
-	latest        map[string]*distlock.Lease
+	live          map[string][]claim
+	newest        map[string]int64
 	granted, lost int
 }
 
-func (r *referee) admit(t *testing.T, name string, lease *distlock.Lease) {
+func (r *referee) admit(t *testing.T, name string, next claim) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if earlier := r.latest[name]; earlier != nil {
+	r.live[name] = slices.DeleteFunc(r.live[name], func(earlier claim) bool {
 		select {
 		case <-earlier.Context().Done():
+			if errors.Is(context.Cause(earlier.Context()), distlock.ErrLost) {
+				r.lost++
+			}
+			return true
 		default:
-			t.Errorf("%s: token %d was granted while %d was live", name, lease.Token(), earlier.Token())
+			return false
 		}
-		if lease.Token() <= earlier.Token() {
-			t.Errorf("%s: token %d came after %d", name, lease.Token(), earlier.Token())
-		}
-		if errors.Is(context.Cause(earlier.Context()), distlock.ErrLost) {
-			r.lost++
+	})
+	for _, earlier := range r.live[name] {
+		if !next.mode.Shared || earlier.mode != next.mode || len(r.live[name]) == next.mode.Permits {
+			t.Errorf("%s: %+v was granted while %d were live, one of them %+v", name, next.mode, len(r.live[name]), earlier.mode)
 		}
 	}
-	r.latest[name] = lease
+	if token, _ := distlock.TokenFrom(next.Context(), name); next.mode.Shared != (token == 0) || token != 0 && token <= r.newest[name] {
+		t.Errorf("%s: token %d of %+v came after %d", name, token, next.mode, r.newest[name])
+	} else if token != 0 {
+		r.newest[name] = token
+	}
+	r.live[name] = append(r.live[name], next)
 	r.granted++
 }
 
@@ -62,7 +79,7 @@ func anySpan(random *rand.Rand) time.Duration {
 }
 
 func runWithRandomFaults(t *testing.T, seed uint64) *referee {
-	store, judge := newSimulation(), &referee{latest: map[string]*distlock.Lease{}}
+	store, judge := newSimulation(), &referee{live: map[string][]claim{}, newest: map[string]int64{}}
 	network := rand.New(rand.NewPCG(seed, 0))
 	cutOffUntil := map[int]time.Time{}
 	store.injectBy(func(locker int, _ string) fault {
@@ -98,15 +115,25 @@ func runWithRandomFaults(t *testing.T, seed uint64) *referee {
 }
 
 func lockOnce(t *testing.T, locker *distlock.Locker, judge *referee, random *rand.Rand) {
-	name := fmt.Sprint(random.IntN(2))
+	names := []string{fmt.Sprint(random.IntN(2))}
 	limit := 8 * anySpan(random)
 	ctx, cancel := context.WithTimeout(t.Context(), limit)
 	defer cancel()
-	mutex := locker.Mutex(name, [][]distlock.LockOption{
+	options := [][]distlock.LockOption{
 		nil, nil, {distlock.WithWait(anySpan(random))}, {distlock.WithWait(0)}, {distlock.WithMaxHold(1 + anySpan(random))},
-	}[random.IntN(5)]...)
+	}[random.IntN(5)]
+	lock, mode := locker.Mutex(names[0], options...).Lock, driver.Mode{}
+	switch random.IntN(8) {
+	case 0, 1:
+		lock, mode = locker.RWMutex(names[0], options...).RLock, driver.Mode{Shared: true}
+	case 2, 3:
+		lock, mode = locker.Semaphore(names[0], 2, options...).Lock, driver.Mode{Shared: true, Permits: 2}
+	case 4:
+		names = []string{"1", "0"}
+		lock = locker.MultiMutex(names, options...).Lock
+	}
 	began := time.Now()
-	lease, err := mutex.Lock(ctx)
+	lease, err := lock(ctx)
 	if took := time.Since(began); took > limit {
 		t.Errorf("Lock took %v of %v", took, limit)
 	}
@@ -116,7 +143,9 @@ func lockOnce(t *testing.T, locker *distlock.Locker, judge *referee, random *ran
 		}
 		return
 	}
-	judge.admit(t, name, lease)
+	for _, name := range names {
+		judge.admit(t, name, claim{lease, mode})
+	}
 	time.Sleep(anySpan(random))
 	wasLost := lease.Context().Err() != nil
 	if err := lease.Unlock(ctx); wasLost && !errors.Is(err, distlock.ErrLost) {

@@ -9,6 +9,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 const ttl = 30 * time.Second
@@ -144,7 +145,7 @@ type simulatedDriver struct {
 }
 
 func (simulatedDriver) Info() driver.Info {
-	return driver.Info{TTL: ttl, Guarantees: driver.Guarantees{Expiry: true, Fencing: true, Fair: true}}
+	return driver.Info{TTL: ttl, Guarantees: driver.Guarantees{Expiry: true, Fencing: true, Fair: true, Readers: true, Permits: true}}
 }
 
 func (simulatedDriver) Close(context.Context) error { return nil }
@@ -159,7 +160,7 @@ func (d simulatedDriver) Renew(ctx context.Context, claims []driver.Claim) []dri
 	err := d.call(ctx, d.locker, "renew", func() {
 		for i, claim := range claims {
 			c := claim.(*simulatedClaim)
-			if results[i].Err = driver.ErrLost; c.place() == 0 {
+			if results[i].Err = driver.ErrLost; c.holds() {
 				c.expires = time.Now().Add(ttl)
 				results[i] = driver.Renewal{Expires: sent.Add(ttl)}
 			}
@@ -184,19 +185,33 @@ func (c *simulatedClaim) place() int {
 	return slices.Index(c.store.lines[c.Name], c)
 }
 
+// blockers returns those who would keep the claim out, also if it joined the line now.
+func (c *simulatedClaim) blockers() []*simulatedClaim {
+	ahead := c.store.lines[c.Name]
+	if i := slices.Index(ahead, c); i >= 0 {
+		ahead = ahead[:i]
+	}
+	blockers, _ := turn.Blockers(c.Mode, ahead, func(other *simulatedClaim) driver.Mode { return other.Mode }) // the tests agree on permits
+	return blockers
+}
+
+func (c *simulatedClaim) holds() bool { return c.place() >= 0 && len(c.blockers()) == 0 }
+
 func (c *simulatedClaim) remove(matches func(*simulatedClaim) bool) {
 	before := c.store.lines[c.Name]
 	after := slices.DeleteFunc(slices.Clone(before), matches)
 	c.store.lines[c.Name] = after
-	if len(after) > 0 && after[0] != before[0] {
-		after[0].Listener.Wake()
+	for _, other := range after {
+		if len(after) < len(before) && !other.held && len(other.blockers()) == 0 {
+			other.Listener.Wake()
+		}
 	}
 }
 
 func (c *simulatedClaim) Try(ctx context.Context, wait bool) (status driver.Status, refusal error) {
 	s, sent := c.store, time.Now()
 	err := s.call(ctx, s.locker, "try", func() {
-		if c.place() < 0 && (wait || len(s.lines[c.Name]) == 0) {
+		if c.place() < 0 && (wait || len(c.blockers()) == 0) {
 			used := 0
 			for _, line := range s.lines {
 				used += len(line)
@@ -208,7 +223,7 @@ func (c *simulatedClaim) Try(ctx context.Context, wait bool) (status driver.Stat
 			s.lines[c.Name] = append(s.lines[c.Name], c)
 		}
 		c.expires = time.Now().Add(ttl)
-		if c.place() != 0 {
+		if !c.holds() {
 			status.Recheck = time.Until(s.lines[c.Name][0].expires)
 			return
 		}
@@ -225,7 +240,7 @@ func (c *simulatedClaim) Try(ctx context.Context, wait bool) (status driver.Stat
 func (c *simulatedClaim) Release(ctx context.Context) (verdict error) {
 	s := c.store
 	if err := s.call(ctx, s.locker, "release", func() {
-		if c.place() != 0 && c.held {
+		if !c.holds() && c.held {
 			verdict = driver.ErrLost
 		}
 		c.remove(func(other *simulatedClaim) bool { return other == c })

@@ -29,22 +29,30 @@ func TestSuiteRejectsBrokenDrivers(t *testing.T) {
 	server, self, name := testserver.Redis(t), locktest.Succeeds(os.Executable())(t), t.Name()
 	var running sync.WaitGroup
 	defer running.Wait()
-	for brokenBy, check := range map[broken.Flaw]string{
-		broken.GrantsWhenBusy:     "MutualExclusion/AmongLockers",
-		broken.NeverExpires:       "DeadlockFreedom/KilledHolder",
-		broken.ReleasesAnyHolder:  "OwnerOnlyRelease/UnlockAfterTheStoreDroppedIt",
-		broken.DoesNotRenew:       "Renewal/HolderOutlastsItsTTLAndItsContext",
-		broken.TrustsSilence:      "ToldFirst/Blackhole",
-		broken.CountsTokensAlone:  "Fencing/TokensRiseAcrossLockers",
-		broken.KeepsWaitersPlaces: "NothingLeftBehind/CancelledWait",
-		broken.Polls:              "FairAndQuiet/WaitersAreWokenAndSendOnlyHeartbeats",
-		broken.CallsAnOutageBusy:  "PromptAndHonest/Cut",
-		broken.LeaksAGoroutine:    "CleanEnd/NoGoroutineIsLeft",
-		broken.FoldsCase:          "Names/EachIsALockOfItsOwn",
+	for check, brokenBy := range map[string]broken.Flaw{
+		"MutualExclusion/AmongLockers":                      broken.GrantsWhenBusy,
+		"DeadlockFreedom/KilledHolder":                      broken.NeverExpires,
+		"OwnerOnlyRelease/UnlockAfterTheStoreDroppedIt":     broken.ReleasesAnyHolder,
+		"Renewal/HolderOutlastsItsTTLAndItsContext":         broken.DoesNotRenew,
+		"ToldFirst/Blackhole":                               broken.TrustsSilence,
+		"Fencing/TokensRiseAcrossLockers":                   broken.CountsTokensAlone,
+		"NothingLeftBehind/CancelledWait":                   broken.KeepsWaitersPlaces,
+		"FairAndQuiet/WaitersAreWokenAndSendOnlyHeartbeats": broken.Polls,
+		"PromptAndHonest/Cut":                               broken.CallsAnOutageBusy,
+		"CleanEnd/NoGoroutineIsLeft":                        broken.LeaksAGoroutine,
+		"Names/EachIsALockOfItsOwn":                         broken.FoldsCase,
+
+		"Readers/ShareAndKeepAWriterOut":                    broken.ReadsApart,
+		"Permits/ThatManyHoldAndNoMore":                     broken.GivesAnExtraPermit,
+		"SeveralNames/LosingOneEndsTheLease":                broken.HidesALoss,
+		"Leadership/SuccessorStartsOnceTheLeaderHasWoundUp": broken.DoesNotRenew,
+		"Results/FunctionRunsOnce":                          broken.ForgetsResults,
+		"Results/OlderTokenDoesNotOverwrite":                broken.RoundsTokens,
+		"Inspection/BreakSparesALaterHold":                  broken.BreaksAnyHold,
 	} {
 		running.Go(func() {
-			t.Run(string(brokenBy), func(t *testing.T) {
-				for flaw, verdict := range map[broken.Flaw]string{broken.None: "PASS", brokenBy: "FAIL"} {
+			t.Run(check, func(t *testing.T) {
+				for flaw, verdict := range map[broken.Flaw]string{"PASS": broken.None, brokenBy: "FAIL"} {
 					child := exec.CommandContext(t.Context(), self, "-test.v", "-test.run", name+"/"+check+"$")
 					child.Env = append(os.Environ(), flawVariable+"="+string(flaw), addressVariable+"="+server.Address)
 					if output, _ := child.CombinedOutput(); !strings.Contains(string(output), "--- "+verdict+": "+name+"/"+check) {

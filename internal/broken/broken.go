@@ -20,7 +20,7 @@ import (
 // A Flaw is one way to get a lock wrong.
 type Flaw string
 
-// The flaws, in the order of the clauses that they break.
+// The flaws, in the order of the clauses that they break, and then those of the other primitives.
 const (
 	None               Flaw = "none"
 	GrantsWhenBusy     Flaw = "grants-when-busy"
@@ -34,6 +34,12 @@ const (
 	CallsAnOutageBusy  Flaw = "calls-an-outage-busy"
 	LeaksAGoroutine    Flaw = "leaks-a-goroutine"
 	FoldsCase          Flaw = "folds-case"
+	ReadsApart         Flaw = "reads-apart"
+	GivesAnExtraPermit Flaw = "gives-an-extra-permit"
+	HidesALoss         Flaw = "hides-a-loss"
+	ForgetsResults     Flaw = "forgets-results"
+	RoundsTokens       Flaw = "rounds-tokens"
+	BreaksAnyHold      Flaw = "breaks-any-hold"
 )
 
 // URL opens the Redis at address through a driver with that flaw.
@@ -69,8 +75,13 @@ func open(ctx context.Context, target driver.URL, config driver.Config) (driver.
 func (s *store) Close(context.Context) error { return s.sound.Close() }
 
 func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
-	if s.flaw == FoldsCase {
+	switch {
+	case s.flaw == FoldsCase:
 		request.Name = strings.ToLower(request.Name)
+	case s.flaw == ReadsApart && request.Mode == driver.Mode{Shared: true}:
+		request.Name += " for readers"
+	case s.flaw == GivesAnExtraPermit && request.Permits > 0:
+		request.Permits++
 	}
 	sound, err := s.Driver.NewClaim(request)
 	return &claim{Claim: sound, store: s, name: request.Name}, err
@@ -86,7 +97,7 @@ func (s *store) Renew(ctx context.Context, claims []driver.Claim) []driver.Renew
 		results = s.Driver.Renew(ctx, sound)
 	}
 	for i, result := range results {
-		if s.flaw == DoesNotRenew || s.flaw == TrustsSilence && !errors.Is(result.Err, driver.ErrLost) {
+		if lost := errors.Is(result.Err, driver.ErrLost); s.flaw == DoesNotRenew || s.flaw == TrustsSilence && !lost || s.flaw == HidesALoss && lost {
 			results[i] = driver.Renewal{Expires: time.Now().Add(s.config.TTL)}
 		}
 	}

@@ -24,9 +24,6 @@ import (
 
 const clientVariable = "DISTLOCK_TORTURE_CLIENT"
 
-// One name changes hands all the time. The other is held for long enough to need renewal.
-const quickName, slowName = "quick", "slow"
-
 // now reads the clock that all processes of the machine share.
 func now() time.Duration {
 	var clock unix.Timespec
@@ -46,6 +43,8 @@ type clientSettings struct {
 type report struct {
 	Name  string
 	Token int64
+	// Shared marks a reader or a permit, which has no token and writes nothing.
+	Shared bool
 	// Asked is before Lock was called, Granted after it returned, and Live
 	// before the lease's context was last seen to be alive.
 	Asked, Granted, Live time.Duration
@@ -88,8 +87,8 @@ func runClient(encoded string) error {
 	ctx, stop := context.WithCancel(context.Background())
 	defer stop()
 	var workers sync.WaitGroup
-	for i, name := range []string{quickName, quickName, slowName} {
-		workers.Go(func() { c.work(ctx, locker.Mutex(name), name, rand.New(rand.NewPCG(c.Seed, uint64(i)))) })
+	for i, attempt := range c.workers(locker) {
+		workers.Go(func() { c.work(ctx, attempt, rand.New(rand.NewPCG(c.Seed, uint64(i)))) })
 	}
 	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
 		var next order
@@ -110,58 +109,6 @@ func runClient(encoded string) error {
 	stop()
 	workers.Wait()
 	return locker.Close()
-}
-
-func (c *client) work(ctx context.Context, mutex distlock.Mutex, name string, random *rand.Rand) {
-	for ctx.Err() == nil {
-		take, patience := mutex.Lock, 4*c.TTL
-		switch random.IntN(10) {
-		case 0:
-			take = mutex.TryLock
-		case 1:
-			patience = time.Duration(random.Int64N(int64(20 * time.Millisecond))) // often cancelled in flight
-		}
-		asked := now()
-		waiting, cancel := context.WithTimeout(ctx, patience)
-		lease, err := take(waiting)
-		cancel()
-		if err == nil {
-			c.hold(ctx, lease, report{Name: name, Token: lease.Token(), Asked: asked, Granted: now()}, random)
-			releasing, cancel := context.WithTimeout(ctx, patience)
-			err = lease.Unlock(releasing)
-			cancel()
-		}
-		if !isExpected(err) {
-			c.say(report{Failure: err.Error()})
-		}
-		time.Sleep(time.Duration(random.IntN(40)) * time.Millisecond)
-	}
-}
-
-func isExpected(err error) bool {
-	for _, expected := range []error{nil, distlock.ErrLocked, distlock.ErrLost, distlock.ErrUnavailable, context.DeadlineExceeded, context.Canceled} {
-		if errors.Is(err, expected) {
-			return true
-		}
-	}
-	return false
-}
-
-// hold writes for as long as the lease says that it may. A slow holder does not
-// let go during its own fault, so that it has to be told.
-func (c *client) hold(ctx context.Context, lease *distlock.Lease, write report, random *rand.Rand) {
-	span, pause := 15*time.Millisecond, 5*time.Millisecond
-	if write.Name == slowName {
-		span, pause = c.TTL*3/2, 20*time.Millisecond
-	}
-	until := now() + time.Duration(random.Int64N(int64(span)))
-	for write.Live = now(); lease.Context().Err() == nil; write.Live = now() {
-		time.Sleep(pause) // the work, in which a freeze makes the write stale
-		c.say(write)
-		if ctx.Err() != nil || now() > until && (write.Name == quickName || !c.impaired.Load()) {
-			return
-		}
-	}
 }
 
 func (c *client) say(r report) {

@@ -67,6 +67,9 @@ func (h *history) write(pid int, r report) {
 	}
 	own.report = r
 	h.latest[tenureKey{name: r.Name}], h.latest[tenureKey{pid: pid, name: r.Name}] = own, own
+	if r.Shared {
+		return
+	}
 	last := h.writer[r.Name]
 	if last != nil && r.Token < last.Token {
 		own.refused++
@@ -112,9 +115,10 @@ type verdict struct {
 func (h *history) judge() verdict {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	tenures := h.all // nearly in order already
+	v := verdict{leases: len(h.all), violations: slices.Clone(h.failures)}
+	h.judgeSharing(&v)
+	tenures := slices.DeleteFunc(slices.Clone(h.all), func(t *tenure) bool { return t.Shared })
 	slices.SortStableFunc(tenures, func(a, b *tenure) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Token, b.Token)) })
-	v := verdict{leases: len(tenures), violations: slices.Clone(h.failures)}
 	var newer *tenure // of those with greater tokens, the first to be granted
 	for i, t := range slices.Backward(tenures) {
 		v.refusedWrites += t.refused
@@ -137,6 +141,29 @@ func (h *history) judge() verdict {
 		}
 	}
 	return v
+}
+
+// judgeSharing checks that no reader was live beside a writer, and no permit beside all the others.
+func (h *history) judgeSharing(v *verdict) {
+	slices.SortStableFunc(h.all, func(a, b *tenure) int { return cmp.Compare(a.Granted, b.Granted) }) // nearly in order already
+	live := map[string][]*tenure{}
+	for _, t := range h.all {
+		live[t.Name] = slices.DeleteFunc(live[t.Name], func(other *tenure) bool { return other.Live < t.Granted })
+		rivals, room := slices.DeleteFunc(slices.Clone(live[t.Name]), func(other *tenure) bool { return other.Shared == t.Shared }), 1
+		if t.Name == permitsName {
+			rivals, room = slices.Clone(live[t.Name]), permits
+		}
+		live[t.Name] = append(live[t.Name], t)
+		if len(rivals) < room {
+			continue
+		}
+		// A grant that was slow to arrive may itself be the one that the store dropped.
+		if rivals = slices.DeleteFunc(rivals, func(other *tenure) bool { return h.inWindow(other, t) || h.inWindow(t, other) }); len(rivals) < room {
+			v.overlaps++
+		} else {
+			v.violations = append(v.violations, fmt.Sprintf("sharing: %v beside %v", t, rivals))
+		}
+	}
 }
 
 // inWindow reports whether a fault let the store drop stale's lock, and stale found out within a TTL.
@@ -197,12 +224,16 @@ func TestJudgeExcusesOnlyWhatAWindowExplains(t *testing.T) {
 		"another's window":      {overlapping, incident{from: 15, to: 25, opensWindow: true, pid: 2}, "overlap"},
 		"never told":            {[]lease{{1, 1, 10, 11, 90}, {2, 2, 10, 20, 40}}, incident{from: 15, to: 25, opensWindow: true}, "overlap"},
 		"a falling token":       {[]lease{{1, 2, 10, 11, 19}, {2, 1, 20, 21, 22}}, incident{from: 15, to: 25, opensWindow: true}, "token"},
+		"readers together":      {[]lease{{1, 0, 10, 11, 30}, {2, 0, 10, 20, 40}}, incident{}, ""},
+		"a reader and a writer": {[]lease{{1, 0, 10, 11, 30}, {2, 1, 10, 20, 40}}, incident{}, "sharing"},
+		"a writer and a reader": {[]lease{{1, 1, 10, 11, 30}, {2, 0, 10, 20, 40}}, incident{from: 1, to: 5, opensWindow: true}, "sharing"},
+		"a reader in a window":  {[]lease{{1, 0, 10, 11, 30}, {2, 1, 10, 20, 40}}, incident{from: 15, to: 25, opensWindow: true}, ""},
 		"one token twice":       {[]lease{{1, 1, 10, 11, 19}, {2, 1, 10, 20, 22}}, incident{}, "token"},
 	} {
 		h := newHistory(10)
 		h.incidents = []*incident{&c.fault}
 		for _, l := range c.leases {
-			h.write(l.pid, report{Name: "job", Token: l.token, Asked: l.asked, Granted: l.granted, Live: l.live})
+			h.write(l.pid, report{Name: "job", Token: l.token, Shared: l.token == 0, Asked: l.asked, Granted: l.granted, Live: l.live})
 		}
 		if got, _, _ := strings.Cut(strings.Join(h.judge().violations, ""), ":"); got != c.want {
 			t.Errorf("%s: got %q, want %q", name, got, c.want)

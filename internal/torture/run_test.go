@@ -25,6 +25,7 @@ type run struct {
 	topology
 	*history
 	random *rand.Rand
+	names  []string
 	// patience bounds each wait for progress after a fault has been healed.
 	patience time.Duration
 	clients  [clients]*process
@@ -72,6 +73,9 @@ func (r *run) tell(p *process, next order) {
 // torture injects that many faults, or stops at the first violation.
 func torture(t *testing.T, on topology, seed uint64, faults int, patience time.Duration) (*run, verdict) {
 	r := &run{T: t, topology: on, history: newHistory(on.TTL), random: rand.New(rand.NewPCG(seed, 0)), patience: patience, injected: map[string]int{}}
+	probe := locktest.Open(t, on.URL)
+	r.names = namesIn(probe.Guarantees())
+	locktest.Must(t, probe.Close())
 	for i := range r.clients {
 		r.clients[i] = r.spawn()
 	}
@@ -132,10 +136,10 @@ func (r *run) deal(deck *[]int, kinds int) (kind int) {
 	return kind
 }
 
-// clientFault hits the holder of the slow lock at least half of the time.
+// clientFault hits the holder of the slow lock or the leader at least half of the time.
 func (r *run) clientFault() fault {
 	index := r.random.IntN(clients)
-	if _, holder := r.lastLive(slowName, 0); r.random.IntN(2) == 0 {
+	if _, holder := r.lastLive([]string{slowName, leaderName}[r.random.IntN(2)], 0); r.random.IntN(2) == 0 {
 		index = max(slices.IndexFunc(r.clients[:], func(p *process) bool { return p.pid() == holder }), 0)
 	}
 	victim := r.clients[index]
@@ -166,7 +170,9 @@ func (r *run) awaitProgress() {
 	for _, p := range r.clients {
 		r.await(fmt.Sprintf("client %d gets the quick lock", p.pid()), func() bool { at, _ := r.lastLive(quickName, p.pid()); return at > since })
 	}
-	r.await("someone has the slow lock", func() bool { at, _ := r.lastLive(slowName, 0); return at > since })
+	for _, name := range r.names {
+		r.await("someone holds "+name, func() bool { at, _ := r.lastLive(name, 0); return at > since })
+	}
 }
 
 func (r *run) await(what string, holds func() bool) {
@@ -184,7 +190,7 @@ func (r *run) windUp() {
 	for _, p := range r.clients {
 		r.tell(p, order{Verb: "rest"})
 	}
-	for _, name := range []string{quickName, slowName} {
+	for _, name := range r.names {
 		r.await("no claim is left on "+name, func() bool { claims, err := r.Claims(r.Context(), "distlock", name); return err == nil && claims == 0 })
 	}
 	for _, p := range r.clients {

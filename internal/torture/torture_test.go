@@ -64,6 +64,7 @@ func TestBrokenDriversAreCaught(t *testing.T) {
 	for flaw, want := range map[broken.Flaw]string{
 		broken.GrantsWhenBusy: "overlap", broken.NeverExpires: "stall", broken.ReleasesAnyHolder: "overlap",
 		broken.DoesNotRenew: "overlap", broken.TrustsSilence: "overlap", broken.CountsTokensAlone: "token",
+		broken.ReadsApart: "sharing", broken.GivesAnExtraPermit: "sharing",
 	} {
 		running.Go(func() {
 			t.Run(string(flaw), func(t *testing.T) {

@@ -1,0 +1,170 @@
+package distlock_test
+
+import (
+	"context"
+	"errors"
+	"math"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/locktest"
+)
+
+// queueOn starts lock and returns once it holds or waits.
+func queueOn(ctx context.Context, lock func(context.Context) (*distlock.Lease, error)) <-chan locktest.Outcome {
+	result := make(chan locktest.Outcome, 1)
+	go func() {
+		lease, err := lock(ctx)
+		result <- locktest.Outcome{Lease: lease, Err: err}
+	}()
+	synctest.Wait()
+	return result
+}
+
+func TestReadersDoNotOvertakeWritersThatWaitInTheirLocker(t *testing.T) {
+	simulate(t, func(t *testing.T, _ *simulation, locker *distlock.Locker) {
+		ctx, rw := t.Context(), locker.RWMutex("job")
+		lease := locktest.Succeeds(rw.RLock(ctx))(t)
+		order := []<-chan locktest.Outcome{queueOn(ctx, rw.Lock), queueOn(ctx, rw.Lock), queueOn(ctx, rw.RLock), queueOn(ctx, rw.Lock)}
+		for i, next := range order {
+			elapse(time.Second)
+			for _, later := range order[i:] {
+				equal(t, "early grants", len(later), 0)
+			}
+			must(t, lease.Unlock(ctx))
+			lease = locktest.Granted(t, next, time.Millisecond)
+		}
+		must(t, lease.Unlock(ctx))
+		equal(t, "what the Locker remembers", locker.Remembered(), 0)
+	})
+}
+
+func TestMoreReadersThanPlacesInTheStoreAllGoIn(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		writer := locktest.Lock(t, store.open(t), "job")
+		var readers []<-chan locktest.Outcome
+		for range 100 {
+			readers = append(readers, queueOn(t.Context(), locker.RWMutex("job").RLock))
+		}
+		equal(t, "claims", store.claims(), 1+32)
+		must(t, writer.Unlock(t.Context()))
+		for _, reader := range readers {
+			locktest.Granted(t, reader, time.Millisecond)
+		}
+	})
+}
+
+func TestBadArgumentsAreReportedByLock(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		for want, mutexes := range map[string][]distlock.Mutex{
+			"give 1 to":    {locker.Semaphore("job", 0), locker.Semaphore("job", -1), locker.Semaphore("job", math.MaxInt)},
+			"at least one": {locker.MultiMutex(nil)},
+			"0 bytes":      {locker.MultiMutex([]string{"job", ""}), locker.Semaphore("", 1), locker.RWMutex("")},
+		} {
+			for _, mutex := range mutexes {
+				if _, err := mutex.Lock(t.Context()); err == nil || !strings.Contains(err.Error(), want) {
+					t.Errorf("got %v, want %q", err, want)
+				}
+			}
+		}
+		equal(t, "requests", store.count("try"), 0)
+	})
+}
+
+func TestOneWaitBoundsAllTheNames(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		other := store.open(t)
+		first := locktest.Lock(t, other, "a")
+		locktest.Lock(t, other, "b")
+		time.AfterFunc(3*time.Second, func() { _ = first.Unlock(t.Context()) })
+		began := time.Now()
+		_, err := locker.MultiMutex([]string{"b", "a"}, distlock.WithWait(5*time.Second)).Lock(t.Context())
+		expect(t, err, distlock.ErrLocked)
+		equal(t, "the wait", time.Since(began), 5*time.Second)
+		equal(t, "claims", store.claims(), 1)
+	})
+}
+
+func TestNameThatIsLostWhileAnotherIsAwaitedIsTakenAgain(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		other := store.open(t)
+		blocker := locktest.Lock(t, other, "b")
+		waiter := queueOn(t.Context(), locker.MultiMutex([]string{"a", "b"}).Lock)
+		store.dropSilently("a")
+		between := locktest.Cycle(t, other, "a")
+		elapse(ttl / 2)
+		must(t, blocker.Unlock(t.Context()))
+		lease := locktest.Granted(t, waiter, time.Millisecond)
+		if token, _ := distlock.TokenFrom(lease.Context(), "a"); token <= between || lease.Context().Err() != nil {
+			t.Errorf("token %d after %d, and %v", token, between, lease.Context().Err())
+		}
+	})
+}
+
+func TestMaxHoldOfSeveralNamesCountsFromTheLast(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		blocker := locktest.Lock(t, store.open(t), "b")
+		waiter := queueOn(t.Context(), locker.MultiMutex([]string{"a", "b"}, distlock.WithMaxHold(time.Minute)).Lock)
+		elapse(time.Hour)
+		must(t, blocker.Unlock(t.Context()))
+		lease, began := locktest.Granted(t, waiter, time.Millisecond), time.Now()
+		<-lease.Context().Done()
+		equal(t, "the hold", time.Since(began), time.Minute)
+		expect(t, lease.Unlock(t.Context()), distlock.ErrLost)
+		equal(t, "claims", store.claims(), 0)
+	})
+}
+
+func TestSeveralNamesDoNotWaitForRoomThatTheyTakeUp(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		store.room = 2
+		_, err := locker.MultiMutex([]string{"a", "b", "c"}).Lock(t.Context())
+		expect(t, err, distlock.ErrCapacity)
+		equal(t, "claims", store.claims(), 0)
+	})
+}
+
+func TestLeadOutlivesAnOutageAndEndsWithItsFunctionsError(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		terms, retired := 0, errors.New("retired")
+		err := locker.Lead(t.Context(), "job", func(ctx context.Context) error {
+			if terms++; terms == 3 {
+				return retired
+			}
+			store.inject(outage)
+			time.AfterFunc(10*ttl, store.heal)
+			<-ctx.Done()
+			return ctx.Err()
+		})
+		expect(t, err, retired, distlock.ErrLost, context.Canceled)
+		equal(t, "terms", terms, 3)
+	})
+}
+
+func TestLeadRenewsWhileItsFunctionWindsUp(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		ctx, shutDown := context.WithCancel(t.Context())
+		var successor <-chan locktest.Outcome
+		err := locker.Lead(ctx, "job", func(ctx context.Context) error {
+			successor = queue(t.Context(), store.open(t), "job")
+			shutDown()
+			<-ctx.Done()
+			elapse(10 * ttl)
+			equal(t, "successors", len(successor), 0)
+			return nil
+		})
+		expect(t, err, context.Canceled, distlock.ErrLost)
+		locktest.Granted(t, successor, time.Millisecond)
+	})
+}
+
+func TestCloseEndsLead(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		time.AfterFunc(time.Second, func() { _ = locker.Close() })
+		expect(t, locker.Lead(t.Context(), "job", func(ctx context.Context) error { <-ctx.Done(); return nil }), distlock.ErrClosed)
+		equal(t, "claims", store.claims(), 0)
+	})
+}
