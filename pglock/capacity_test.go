@@ -74,7 +74,7 @@ func TestFullLockTableCostsNoHolderItsLock(t *testing.T) {
 		locktest.Must(t, lease.Unlock(t.Context()))
 	}
 	locktest.Cycle(t, locker, "job")
-	if left := number(t, admin, "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory'"); left != 0 {
+	if left := number(t, admin, "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1"); left != 0 {
 		t.Errorf("%d locks are left", left)
 	}
 }

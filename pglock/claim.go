@@ -16,15 +16,20 @@ import (
 const pollWithoutConnection = 200 * time.Millisecond
 
 // A claim first tries the shared session. It takes one of its own to wait in
-// the server's queue, and in row mode from the start.
+// the server's queue. A permit, and any claim in row mode, does so from the start.
 type claim struct {
 	store    *store
 	name     string
 	key      int64
+	mark     int64 // on a session of its own
+	mode     driver.Mode
 	listener driver.Listener
+	entry    entry
+	gated    bool // it goes through admit.sql
 
 	lockTicket, connectionTicket quota.Ticket
-	seat                         *seat // on the shared session
+	seat                         *seat  // on the shared session
+	erases                       *entry // the note that the seat's release must erase
 	own                          ownSession
 
 	holdsOn  atomic.Pointer[session]
@@ -34,19 +39,20 @@ type claim struct {
 
 func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	s := c.store
-	if !s.rowLocks && c.own.session == nil {
-		if !s.locks.Enter(&c.lockTicket, 1, wait, c.listener) {
-			return driver.Status{}, fmt.Errorf("%w: %d advisory locks are held or awaited; raise max_locks", driver.ErrCapacity, s.maxLocks)
-		}
+	if !s.rowLocks && !s.locks.Enter(&c.lockTicket, 1, wait, c.listener) {
+		return driver.Status{}, fmt.Errorf("%w: %d advisory locks are held or awaited; raise max_locks", driver.ErrCapacity, s.maxLocks)
+	}
+	shares := !s.rowLocks && c.mode.Permits == 0
+	if shares && c.own.session == nil {
 		status, err := c.tryShared(ctx)
-		if status.Held || err != nil || !wait {
+		if status.Held || err != nil || !wait && !c.gated {
 			s.connections.Leave(&c.connectionTicket)
 			return status, err
 		}
 	}
 	if !s.connections.Enter(&c.connectionTicket, 1, wait, c.listener) {
 		var status driver.Status
-		if !s.rowLocks {
+		if shares {
 			status.Recheck = pollWithoutConnection
 		}
 		return status, fmt.Errorf("%w: all %d connections are in use; raise max_conns", driver.ErrCapacity, s.maxConns)
@@ -62,6 +68,7 @@ func (c *claim) hold(on *session, token int64, sent time.Time) (driver.Status, e
 		return driver.Status{}, err
 	}
 	c.holdsOn.Store(on)
+	c.store.notes.post(c, on, token)
 	return driver.Status{Held: true, Sequence: token, Expires: sent.Add(c.store.config.TTL)}, nil
 }
 
@@ -69,6 +76,9 @@ func (c *claim) Release(ctx context.Context) error {
 	on := c.holdsOn.Swap(nil)
 	if on != nil {
 		on.removeHolder(c)
+	}
+	if c.store.notes.withdraw(&c.entry) && c.seat != nil {
+		c.erases = &c.entry
 	}
 	release := c.releaseShared
 	if c.own.session != nil {

@@ -27,6 +27,14 @@ func TestConformance(t *testing.T) {
 	conformsInBothModes(t, testserver.PostgresURL(server.Address), testserver.PostgresPool(t, server))
 }
 
+func TestAdapted(t *testing.T) {
+	server := testserver.Postgres(t)
+	admin := testserver.PostgresPool(t, server)
+	inBothModes(t, testserver.PostgresURL(server.Address), func(t *testing.T, url string) {
+		conformance.RunAdapted(t, harness.Postgres(url, admin))
+	})
+}
+
 func TestTopologySynchronousStandby(t *testing.T) {
 	primary := testserver.LocalPostgres(t)
 	standby := testserver.PostgresStandby(t, primary)

@@ -20,6 +20,7 @@ var (
 		"as in transaction mode: use mode=row, or connect to Postgres directly")
 	errRangeUsedUp = fmt.Errorf("%w: the next range of tokens is not reserved yet", driver.ErrUnavailable)
 	errSilent      = fmt.Errorf("%w: the connection has been silent for too long", driver.ErrUnavailable)
+	errUnsettled   = fmt.Errorf("%w: a request on this connection has failed, and is being undone", driver.ErrUnavailable)
 	errClosed      = fmt.Errorf("%w: the connection is closed", driver.ErrUnavailable)
 )
 
@@ -37,8 +38,13 @@ const (
 	divisionByZero   = "22012"
 )
 
+func refusalIn(err error) *pgconn.PgError {
+	refusal, _ := errors.AsType[*pgconn.PgError](err)
+	return refusal
+}
+
 func sqlState(err error) string {
-	if refusal, ok := errors.AsType[*pgconn.PgError](err); ok {
+	if refusal := refusalIn(err); refusal != nil {
 		return refusal.Code
 	}
 	return ""

@@ -70,7 +70,7 @@ func (s *store) key(name string) (int64, error) {
 		return s.keys(name)
 	}
 	if s.config.Prefix != "" {
-		return hashedKey(s.config.Prefix + ":" + name), nil
+		return s.hashedKey(name, 0), nil
 	}
 	key, err := strconv.ParseInt(name, 10, 64)
 	if err != nil || strconv.FormatInt(key, 10) != name {
@@ -79,12 +79,10 @@ func (s *store) key(name string) (int64, error) {
 	return key, nil
 }
 
-// onceKey hashes a text that no name gives, since no prefix starts with a zero byte.
-func (s *store) onceKey(key string) (int64, error) {
-	return hashedKey("\x00once:" + s.config.Prefix + ":" + key), nil
-}
+// onceKey takes other bytes of the hash than a name's key does, so the two are unrelated.
+func (s *store) onceKey(key string) (int64, error) { return s.hashedKey(key, 8), nil }
 
-func hashedKey(text string) int64 {
-	sum := sha256.Sum256([]byte(text))
-	return int64(binary.BigEndian.Uint64(sum[:]))
+func (s *store) hashedKey(name string, offset int) int64 {
+	sum := sha256.Sum256([]byte(s.config.Prefix + ":" + name))
+	return int64(binary.BigEndian.Uint64(sum[offset:]))
 }

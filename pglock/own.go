@@ -2,10 +2,12 @@ package pglock
 
 import (
 	"context"
+	"slices"
 	"strconv"
 	"time"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 // ownSession is a claim's use of a session that serves nobody else.
@@ -14,6 +16,7 @@ type ownSession struct {
 	attempt *exchange // the latest, answered or not
 	blocks  bool      // attempt waits in the server's queue
 	dirty   bool      // the session may have a lock or a transaction
+	posted  bool      // the claim's note has been asked for
 	release *exchange
 }
 
@@ -26,7 +29,7 @@ func (c *claim) tryOwn(ctx context.Context, queue bool) (driver.Status, error) {
 		return driver.Status{}, err
 	}
 	if own.attempt == nil {
-		c.sendAttempt(!c.store.rowLocks)
+		c.sendAttempt(!c.store.rowLocks && !c.gated) // or the shared session has not tried for it
 	}
 	if own.blocks && !isClosed(own.attempt.done) {
 		return driver.Status{}, nil
@@ -37,16 +40,29 @@ func (c *claim) tryOwn(ctx context.Context, queue bool) (driver.Status, error) {
 	}
 
 	answer := own.attempt
-	ceiling, tokens := own.session.ceiling, answer.numbers
-	if c.store.rowLocks && own.session.pooled && len(tokens) > 0 {
-		ceiling, tokens = tokens[0], tokens[1:]
+	ceiling, numbers := own.session.ceiling, answer.numbers
+	if c.store.rowLocks && own.session.pooled && len(numbers) > 0 {
+		ceiling, numbers = numbers[0], numbers[1:]
+	}
+	var number int64 // a token, or the verdict on a shared claim
+	if answer.err == nil && len(numbers) > 0 {
+		number = numbers[0]
 	}
 	switch state := sqlState(answer.err); {
-	case answer.err == nil && len(tokens) > 0 && tokens[0] > ceiling:
+	case c.mode.Shared && number == admitted:
+		return c.confirm(ctx, answer, 0)
+	case number == meetsPermits:
+		c.gated = true
+		c.sendAttempt(own.blocks && queue)
+		return c.tryOwn(ctx, queue)
+	case number < meetsPermits:
+		own.attempt = nil
+		return driver.Status{}, turn.Disagreement(c.mode.Permits, int(meetsPermits-number))
+	case number > ceiling:
 		c.store.discardParked() // a new session reserves more
 		return driver.Status{}, c.discardOwn(errRangeUsedUp)
-	case answer.err == nil && len(tokens) > 0:
-		return c.confirm(ctx, answer, tokens[0])
+	case number > 0:
+		return c.confirm(ctx, answer, number)
 	case answer.err != nil && state != lockTimedOut && state != deadlockDetected && state != cancelled:
 		return driver.Status{}, c.discardOwn(answer.err)
 	case queue:
@@ -61,31 +77,62 @@ func (c *claim) tryOwn(ctx context.Context, queue bool) (driver.Status, error) {
 func (c *claim) sendAttempt(blocks bool) {
 	own := &c.own
 	var statements []statement
-	switch {
-	case c.store.rowLocks:
-		if own.dirty {
-			statements = append(statements, rollback)
-		}
-		statements = append(append(statements, begin), own.session.preamble...)
-		if blocks {
-			statements = append(statements, awaitKeyForRow, insertRow, awaitRow)
-		} else {
-			statements = append(statements, insertRow, takeRow)
-		}
-	case own.dirty:
-		statements = own.session.guarded(unlockAll, awaitKey, drawToken)
-	default:
-		statements = own.session.guarded(awaitKey, drawToken)
+	if own.dirty {
+		statements = c.cleanup()
+	}
+	if c.store.rowLocks {
+		statements = slices.Concat(statements, []statement{begin}, own.session.preamble, c.request(blocks))
+	} else {
+		statements = own.session.guarded(append(statements, c.request(blocks)...)...)
 	}
 	var answered func(*exchange)
 	if blocks {
 		answered = func(*exchange) { c.listener.Wake() }
 	}
 	own.blocks, own.dirty = blocks, true
-	own.attempt = own.session.send(statements, answered, strconv.AppendInt(nil, c.key, 10))
-	if blocks {
-		own.session.listen()
+	own.attempt = c.sendOwn(statements, answered)
+	if !blocks {
+		return
 	}
+	own.session.listen()
+	if !own.posted {
+		own.posted = true
+		c.store.notes.post(c, nil, 0)
+	}
+}
+
+func (c *claim) sendOwn(statements []statement, answered func(*exchange)) *exchange {
+	return c.own.session.send(statements, answered, strconv.AppendInt(nil, c.key, 10), strconv.AppendInt(nil, c.mark, 10))
+}
+
+// request asks for the lock. It gives a token or a verdict, or nothing if the lock is busy.
+func (c *claim) request(blocks bool) []statement {
+	switch rows := c.store.rowLocks; {
+	case c.gated:
+		return c.admit(blocks)
+	case !rows && c.mode.Shared:
+		return []statement{awaitReading, judgeReader}
+	case !rows:
+		return []statement{awaitKey, drawToken}
+	case c.mode.Shared && blocks:
+		return []statement{awaitKeyToReadRow, awaitRowToRead}
+	case c.mode.Shared:
+		return []statement{takeRowToRead}
+	case blocks:
+		return []statement{awaitKeyForRow, insertRow, awaitRow}
+	}
+	return []statement{insertRow, takeRow}
+}
+
+// cleanup gives back whatever the claim's session has.
+func (c *claim) cleanup() []statement {
+	switch {
+	case !c.store.rowLocks:
+		return []statement{unlockAll}
+	case c.gated && c.granted.IsZero():
+		return leaveGate
+	}
+	return []statement{rollback}
 }
 
 // confirm turns a grant into a hold. The server's idle timer started at some
@@ -120,11 +167,11 @@ func (c *claim) releaseOwn(ctx context.Context) error {
 	own := &c.own
 	if own.release == nil && own.dirty {
 		queued := own.blocks && own.attempt != nil && !isClosed(own.attempt.done)
-		if c.store.rowLocks {
-			own.release = own.session.send([]statement{rollback}, nil)
-		} else {
-			own.release = own.session.send(own.session.guarded(unlockAll), nil)
+		statements := c.cleanup()
+		if !c.store.rowLocks {
+			statements = own.session.guarded(statements...)
 		}
+		own.release = c.sendOwn(statements, nil)
 		if queued {
 			// The server does not notice a closed socket while it waits. A request
 			// to cancel may land late, so the session is not used again.

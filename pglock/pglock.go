@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
@@ -15,6 +16,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/note"
 	"github.com/distlock/distlock/internal/quota"
 	"github.com/distlock/distlock/internal/result"
 	"github.com/distlock/distlock/internal/tasks"
@@ -46,8 +48,9 @@ type store struct {
 	connections quota.Quota // sessions that serve one claim
 	shared      sharing
 	side        sidePool
+	notes       notebook
 
-	warnOfSchemas sync.Once
+	reviewed atomic.Bool
 
 	mu     sync.Mutex
 	parked []*session
@@ -61,6 +64,7 @@ func connect(ctx context.Context, poolConfig *pgxpool.Config, chosen settings, c
 	client := poolConfig.ConnConfig
 	s := &store{settings: chosen, config: config, poolConfig: poolConfig, conns: dialer.New(client.DialFunc)}
 	s.life, s.end = context.WithCancel(context.Background())
+	s.notes.store, s.notes.writer, s.notes.sooner = s, note.NewWriter(config.Owner), make(chan struct{}, 1)
 	s.locks.Limit, s.connections.Limit = s.maxLocks, s.maxConns
 	client.DialFunc, client.Tracer = s.conns.Dial, nil
 	if client.ConnectTimeout == 0 {
@@ -81,7 +85,7 @@ func connect(ctx context.Context, poolConfig *pgxpool.Config, chosen settings, c
 
 // start proves that the server can keep locks, and keeps the connection for the first one.
 func (s *store) start(ctx context.Context) error {
-	first := s.newSession()
+	first := s.newSession(!s.rowLocks)
 	if err := first.await(ctx); err != nil {
 		return err
 	}
@@ -95,15 +99,15 @@ func (s *store) start(ctx context.Context) error {
 		return nil
 	}
 	// A transaction pooler gives this one the first one's backend, which it refuses.
-	second := s.newSession()
+	second := s.newSession(false)
 	defer s.park(second)
 	return second.await(ctx)
 }
 
 func (s *store) Info() driver.Info {
-	return driver.Info{TTL: s.config.TTL, Results: s, Guarantees: driver.Guarantees{
+	return driver.Info{TTL: s.config.TTL, Results: s, Inspector: s, Guarantees: driver.Guarantees{
 		AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true, Quiet: true,
-		ResultBytes: result.Large,
+		Readers: true, Permits: true, Inspection: true, ResultBytes: result.Large,
 	}}
 }
 
@@ -116,7 +120,18 @@ func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", driver.ErrInvalidName, err)
 	}
-	return &claim{store: s, name: request.Name, key: key, listener: request.Listener}, nil
+	if request.Permits > 0 && s.connections.Limit == 0 {
+		return nil, errors.New("a permit needs a connection of its own, and max_conns=1 leaves none: raise it")
+	}
+	c := &claim{
+		store: s, name: request.Name, key: key, mark: markOf(request.ID),
+		mode: request.Mode, gated: request.Permits > 0, listener: request.Listener,
+	}
+	c.entry.row = noteRow{ID: request.ID, Key: key, Note: s.notes.writer.For(request)}
+	if !request.Once {
+		c.entry.row.name = request.Name
+	}
+	return c, nil
 }
 
 // borrow returns a session that has no locks. It may still be connecting.
@@ -130,7 +145,7 @@ func (s *store) borrow() *session {
 			return last
 		}
 	}
-	return s.newSession()
+	return s.newSession(false)
 }
 
 // park keeps a session that has no locks, until it is borrowed or closes itself.
@@ -150,6 +165,7 @@ func (s *store) discardParked() {
 }
 
 func (s *store) Close(ctx context.Context) error {
+	s.notes.close(ctx)
 	s.end()
 	s.conns.Close()
 	s.tasks.Close(ctx)

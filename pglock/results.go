@@ -17,7 +17,7 @@ const (
 	loadResult = `SELECT (SELECT value FROM distlock_results WHERE prefix = $1 AND key = $2 AND expires > now())`
 	// The commit waits for the disk and for a synchronous standby, whatever the role's setting is.
 	saveResult = `INSERT INTO distlock_results AS kept (prefix, key, token, expires, value)
-		SELECT $1::text, $2::bytea, $3::bigint, now() + $4::bigint * interval '1 ms', $5::bytea FROM set_config('synchronous_commit', 'on', true)
+		SELECT $1::bytea, $2::bytea, $3::bigint, now() + $4::bigint * interval '1 ms', $5::bytea FROM set_config('synchronous_commit', 'on', true)
 		ON CONFLICT (prefix, key) DO UPDATE SET token = excluded.token, expires = excluded.expires, value = excluded.value
 		WHERE kept.token <= excluded.token OR kept.expires <= now()`
 	// sweepResults gives how many it removed, and the seconds until the next one expires.
@@ -29,7 +29,7 @@ const (
 func (s *store) Load(ctx context.Context, key string) ([]byte, error) {
 	var value []byte
 	err := s.onSide(ctx, func(conn *pgx.Conn) error {
-		return conn.QueryRow(ctx, loadResult, s.config.Prefix, []byte(key)).Scan(&value)
+		return conn.QueryRow(ctx, loadResult, []byte(s.config.Prefix), []byte(key)).Scan(&value)
 	})
 	if err != nil {
 		return nil, err
@@ -39,7 +39,7 @@ func (s *store) Load(ctx context.Context, key string) ([]byte, error) {
 
 func (s *store) Save(ctx context.Context, kept driver.Result) error {
 	return s.onSide(ctx, func(conn *pgx.Conn) error {
-		_, err := conn.Exec(ctx, saveResult, s.config.Prefix, []byte(kept.Key), kept.Token, result.Milliseconds(kept.Keep), kept.Value)
+		_, err := conn.Exec(ctx, saveResult, []byte(s.config.Prefix), []byte(kept.Key), kept.Token, result.Milliseconds(kept.Keep), kept.Value)
 		return err
 	})
 }

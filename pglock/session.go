@@ -2,6 +2,7 @@ package pglock
 
 import (
 	"context"
+	"math/rand/v2"
 	"strings"
 	"sync"
 	"time"
@@ -16,7 +17,9 @@ import (
 // locks, and reads only during a query, so it would not hear of their loss. So
 // requests are written here, and replies.go reads.
 type session struct {
-	store *store
+	store  *store
+	shared bool
+	mark   int64 // of a shared session
 
 	// These are set before ready is closed.
 	ready    chan struct{}
@@ -49,8 +52,8 @@ type exchange struct {
 	err     error
 }
 
-func (s *store) newSession() *session {
-	started := &session{store: s, ready: make(chan struct{}), holders: map[*claim]struct{}{}}
+func (s *store) newSession(shared bool) *session {
+	started := &session{store: s, shared: shared, mark: int64(rand.Int32()), ready: make(chan struct{}), holders: map[*claim]struct{}{}}
 	if !s.tasks.Go(started.run) {
 		started.err = errClosed
 		close(started.ready)
@@ -94,7 +97,7 @@ func (s *session) failure() error {
 }
 
 // send runs statements in one round trip, and skips the rest after one that
-// fails. Each takes the arguments if it has any parameter. A call to receive or
+// fails. Each takes as many of the two arguments as it has parameters. A call to receive or
 // listen must follow.
 func (s *session) send(statements []statement, answered func(*exchange), arguments ...[]byte) *exchange {
 	e := &exchange{sent: time.Now(), answered: answered, done: make(chan struct{})}
@@ -114,8 +117,10 @@ func (s *session) send(statements []statement, answered func(*exchange), argumen
 			bind.PreparedStatement = ""
 			s.encode(&pgproto3.Parse{Query: st.sql})
 		}
-		if strings.Contains(st.sql, "$1") {
+		if len(arguments) > 1 && strings.Contains(st.sql, "$2") {
 			bind.Parameters = arguments
+		} else if strings.Contains(st.sql, "$1") {
+			bind.Parameters = arguments[:1]
 		}
 		s.encode(&bind)
 		s.encode(&pgproto3.Execute{})

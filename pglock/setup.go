@@ -57,14 +57,13 @@ func (s *session) connect() (_ *pgconn.PgConn, err error) {
 func (s *session) setUp(ctx context.Context, conn *pgx.Conn) error {
 	var (
 		backend            uint32
-		version, sequences int
+		version            int
 		standby, hasTables bool
 	)
 	err := conn.QueryRow(ctx, `SELECT pg_backend_pid(), current_setting('server_version_num')::int, pg_is_in_recovery(),
 		num_nulls(to_regclass('distlock_tokens'), to_regclass('distlock_ceiling'), to_regclass('distlock_live'), to_regclass('distlock_rows'),
-			to_regclass('distlock_results')) = 0,
-		(SELECT count(*) FROM pg_class WHERE relname = 'distlock_tokens' AND oid IS DISTINCT FROM to_regclass('distlock_tokens'))`,
-		pgx.QueryExecModeSimpleProtocol).Scan(&backend, &version, &standby, &hasTables, &sequences)
+			to_regclass('distlock_results'), to_regclass('distlock_notes')) = 0`,
+		pgx.QueryExecModeSimpleProtocol).Scan(&backend, &version, &standby, &hasTables)
 	s.pooled = backend != conn.PgConn().PID()
 	switch {
 	case err != nil:
@@ -78,15 +77,18 @@ func (s *session) setUp(ctx context.Context, conn *pgx.Conn) error {
 			return err
 		}
 	}
-	if sequences > 0 {
-		s.store.warnOfSchemas.Do(func() {
-			s.store.config.Logger.Warn("distlock: another schema has a distlock_tokens too; Lockers that share names need one search_path, or their tokens do not compare")
-		})
+	if !s.store.reviewed.Swap(true) {
+		if err := s.store.review(ctx, conn, s.pooled); err != nil {
+			return err
+		}
 	}
 	if s.ceiling, err = reserveTokens(ctx, conn); err != nil {
 		return err
 	}
 	if script := s.configure(version); script != "" {
+		if s.shared {
+			script += fmt.Sprintf("; SELECT pg_advisory_lock_shared(%s, %d)", markClass, s.mark)
+		}
 		if _, err := conn.PgConn().Exec(ctx, script).ReadAll(); err != nil {
 			return err
 		}

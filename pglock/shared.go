@@ -27,30 +27,49 @@ type sharedSession struct {
 
 	mu      sync.Mutex // also guards the seats
 	seats   map[int64]*seat
+	benches map[int64]*bench
 	retired bool // it takes no new claims, and closes when it is idle
 }
 
 // A seat is what a shared session may have for one claim. The session has the
-// key's lock at most once, and only while the seat is in its map.
+// key's exclusive lock at most once, and only while the seat is in its map.
 type seat struct {
 	on    *sharedSession
 	key   int64
-	taken bool  // for certain
-	err   error // of its latest step
-	token int64
-	sent  time.Time
+	reads bool
+	bench *bench // a reader's, while it may have a share in the lock
+
+	taken        bool // for certain
+	meetsPermits bool
+	err          error // of its latest step
+	token        int64
+	sent         time.Time
 }
 
 // A step takes or releases a seat's lock. Its outcome is in the seat once applied is closed.
 type step struct {
 	seat    *seat
 	take    bool
+	erases  *entry // a note, which must go before the lock does
+	action  action
 	applied chan struct{}
 	lost    bool
 }
 
+// An action is what the server does for a step. withReaders knows them by name.
+type action string
+
+const (
+	nothing      action = ""
+	takeLock     action = "take"
+	releaseLock  action = "release"
+	startReading action = "start"
+	joinReaders  action = "join"
+	stopReading  action = "stop"
+)
+
 func (h *sharing) start(s *store, first *session) {
-	h.current = &sharedSession{session: first, seats: map[int64]*seat{}, last: first.ready}
+	h.current = &sharedSession{session: first, seats: map[int64]*seat{}, benches: map[int64]*bench{}, last: first.ready}
 	h.current.batcher = batch.Batcher[*step]{Send: h.current.sendSteps, Inline: true, Limit: 256, Tasks: &s.tasks}
 }
 
@@ -61,7 +80,7 @@ func (h *sharing) session(s *store) *sharedSession {
 	retired := h.current.retired
 	h.current.mu.Unlock()
 	if retired || h.current.failure() != nil || h.current.stalled() {
-		h.start(s, s.newSession())
+		h.start(s, s.newSession(true))
 	}
 	return h.current
 }
@@ -75,16 +94,16 @@ func (c *claim) tryShared(ctx context.Context) (driver.Status, error) {
 	if err := on.await(ctx); err != nil {
 		return driver.Status{}, err
 	}
-	mine := &seat{on: on, key: c.key}
+	mine := &seat{on: on, key: c.key, reads: c.mode.Shared}
 	c.seat = mine
-	if _, err := on.do(ctx, mine, true); err != nil {
+	if _, err := on.do(ctx, &step{seat: mine, take: true}); err != nil {
 		return driver.Status{}, err
 	}
 	switch {
 	case mine.err != nil:
 		return driver.Status{Recheck: pollWithoutConnection}, mine.err
 	case !mine.taken:
-		c.seat = nil
+		c.seat, c.gated = nil, mine.meetsPermits
 		return driver.Status{}, nil
 	}
 	return c.hold(on.session, mine.token, mine.sent)
@@ -97,7 +116,7 @@ func (c *claim) releaseShared(ctx context.Context) error {
 	}
 	on := mine.on
 	on.stalled()
-	lost, err := on.do(ctx, mine, false)
+	lost, err := on.do(ctx, &step{seat: mine, erases: c.erases})
 	switch {
 	case err == nil && mine.err == nil && !lost:
 		c.seat = nil
@@ -112,8 +131,7 @@ func (c *claim) releaseShared(ctx context.Context) error {
 }
 
 // do returns nil once the step has been applied to its seat.
-func (h *sharedSession) do(ctx context.Context, mine *seat, take bool) (lost bool, err error) {
-	next := &step{seat: mine, take: take}
+func (h *sharedSession) do(ctx context.Context, next *step) (lost bool, err error) {
 	if err := h.batcher.Do(ctx, next); err != nil {
 		return false, err
 	}
@@ -130,19 +148,8 @@ func (h *sharedSession) sendSteps(ctx context.Context, steps []*step) {
 	}
 	applied := make(chan struct{})
 	h.last = applied
-	sent := make([]*step, 0, len(steps))
-	h.mu.Lock()
-	for _, next := range steps {
-		next.applied = applied
-		mine := next.seat
-		mine.err = nil
-		if occupant := h.seats[mine.key]; next.take && occupant != nil || !next.take && occupant != mine {
-			continue
-		}
-		h.seats[mine.key] = mine
-		sent = append(sent, next)
-	}
-	h.mu.Unlock()
+	sent := h.plan(steps, applied)
+	h.eraseNotesOf(steps)
 	// Even an empty batch goes out: only a server that answers may say "locked".
 	request, arguments := statementFor(sent)
 	reply := h.send(h.guarded(request), func(answer *exchange) {
@@ -154,20 +161,84 @@ func (h *sharedSession) sendSteps(ctx context.Context, steps []*step) {
 	}
 }
 
+// plan returns the steps that need the server, releases first.
+func (h *sharedSession) plan(steps []*step, applied chan struct{}) []*step {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	sent := make([]*step, 0, len(steps))
+	for _, takes := range [...]bool{false, true} {
+		for _, next := range steps {
+			if next.take != takes {
+				continue
+			}
+			mine := next.seat
+			next.applied, mine.err = applied, nil
+			switch occupant := h.seats[mine.key]; {
+			case takes && h.retired:
+				mine.err = errUnsettled
+			case mine.reads:
+				next.action = h.planReader(next, sent)
+			case takes && occupant == nil && h.benches[mine.key] == nil:
+				h.seats[mine.key], next.action = mine, takeLock
+			case !takes && occupant == mine:
+				next.action = releaseLock
+			}
+			if next.action != nothing {
+				sent = append(sent, next)
+			}
+		}
+	}
+	return sent
+}
+
+// eraseNotesOf sends a request of its own, so that its failure keeps no lock from being released.
+func (h *sharedSession) eraseNotesOf(steps []*step) {
+	var (
+		ids     []string
+		entries []*entry
+	)
+	for _, next := range steps {
+		if next.erases != nil {
+			ids, entries = append(ids, next.erases.row.ID), append(entries, next.erases)
+		}
+	}
+	if ids != nil {
+		h.eraseOrRetire(ids, entries)
+	}
+}
+
+// eraseOrRetire sees to it that a note which stays is never taken for that of a later hold.
+func (h *sharedSession) eraseOrRetire(ids []string, entries []*entry) {
+	h.erase(ids, func(answer *exchange) {
+		h.mu.Lock()
+		defer h.mu.Unlock()
+		h.retired = h.retired || answer.err != nil && slices.ContainsFunc(entries, func(e *entry) bool { return e.written.Load() })
+	})
+}
+
 func statementFor(steps []*step) (statement, [][]byte) {
-	var keys, takes []byte
+	var keys, details []byte
+	anyReader := slices.ContainsFunc(steps, func(next *step) bool { return next.seat.reads })
 	for _, next := range steps {
 		keys = strconv.AppendInt(append(keys, ','), next.seat.key, 10)
-		takes = strconv.AppendBool(append(takes, ','), next.take)
+		if details = append(details, ','); anyReader {
+			details = append(details, next.action...)
+		} else {
+			details = strconv.AppendBool(details, next.take)
+		}
 	}
 	array := func(list []byte) []byte { return slices.Concat([]byte("{"), list[min(len(list), 1):], []byte("}")) }
 	switch anyTake := slices.ContainsFunc(steps, func(next *step) bool { return next.take }); {
+	case anyReader && anyTake:
+		return withReaders, [][]byte{array(keys), array(details)}
+	case anyReader:
+		return releaseWithReaders, [][]byte{array(keys), array(details)}
 	case len(steps) == 1 && anyTake:
 		return takeKey, [][]byte{keys[1:]}
 	case len(steps) == 1:
 		return releaseKey, [][]byte{keys[1:]}
 	case anyTake:
-		return takeAndRelease, [][]byte{array(keys), array(takes)}
+		return takeAndRelease, [][]byte{array(keys), array(details)}
 	}
 	return releaseKeys, [][]byte{array(keys)}
 }
@@ -179,6 +250,9 @@ func (h *sharedSession) apply(answer *exchange, steps, sent []*step) {
 		// The statement stopped part of the way, so any of its locks may be held.
 		for _, failed := range steps {
 			failed.seat.taken, failed.seat.err = false, answer.err
+			if failed.action == stopReading {
+				failed.seat.bench.verdict = refused
+			}
 		}
 		if errors.Is(answer.err, errTransactionPooler) {
 			h.close(answer.err)
@@ -188,6 +262,11 @@ func (h *sharedSession) apply(answer *exchange, steps, sent []*step) {
 	}
 	for i, done := range sent {
 		mine, number := done.seat, answer.numbers[i]
+		if mine.reads {
+			mine.sent = answer.sent
+			h.applyToReader(done, number)
+			continue
+		}
 		done.lost = !done.take && mine.taken && number == 0
 		mine.taken, mine.token, mine.sent = done.take && number != 0, number, answer.sent
 		if !mine.taken {

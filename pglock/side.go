@@ -64,3 +64,13 @@ func (s *store) onSide(ctx context.Context, query func(*pgx.Conn) error) error {
 	}
 	return nil
 }
+
+// collect returns all the rows of a query on the side pool, or none and an error.
+func collect[T any](ctx context.Context, s *store, scan pgx.RowToFunc[T], sql string, arguments ...any) (items []T, err error) {
+	err = s.onSide(ctx, func(conn *pgx.Conn) (err error) {
+		rows, _ := conn.Query(ctx, sql, arguments...) // CollectRows reports its error
+		items, err = pgx.CollectRows(rows, scan)
+		return err
+	})
+	return items, err
+}

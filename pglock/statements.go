@@ -10,7 +10,10 @@ import (
 // once on each direct connection.
 type statement struct{ name, sql string }
 
-const liveCeiling = `coalesce((SELECT ceiling FROM distlock_live WHERE id = 1), 0)`
+const (
+	liveCeiling     = `coalesce((SELECT ceiling FROM distlock_live WHERE id = 1), 0)`
+	markTransaction = `pg_try_advisory_xact_lock_shared(` + markClass + `, $2::int)`
+)
 
 var (
 	// ping restarts the server's idle timer.
@@ -27,30 +30,60 @@ var (
 	takeKey    = statement{"distlock_take_one", `SELECT CASE WHEN pg_try_advisory_lock($1::bigint) THEN nextval('distlock_tokens') ELSE 0 END`}
 	releaseKey = statement{"distlock_release_one", `SELECT pg_advisory_unlock($1::bigint)::int`}
 
-	awaitKey  = statement{"distlock_await", `SELECT pg_advisory_lock($1::bigint)`}
-	drawToken = statement{"distlock_token", `SELECT nextval('distlock_tokens')`}
-	unlockAll = statement{"distlock_unlock", `SELECT pg_advisory_unlock_all()`}
+	// withReaders is takeAndRelease for a batch that has readers, and gives a verdict for each of those.
+	// A session that has a lock gets it again ahead of the queue, so a reader that joins others looks at the queue itself.
+	withReaders = statement{"distlock_readers", withLocks(`SELECT CASE
+		WHEN action = 'release' THEN pg_advisory_unlock(key)::int
+		WHEN action = 'take' THEN CASE WHEN pg_try_advisory_lock(key) THEN nextval('distlock_tokens') ELSE 0 END
+		WHEN action = 'stop' THEN pg_advisory_unlock_shared(key)::int
+		WHEN NOT ` + noPermits("key") + ` THEN -1
+		WHEN action = 'join' THEN (key NOT IN (SELECT key FROM ({advisory_locks}) AS locks WHERE key IS NOT NULL AND NOT granted))::int
+		WHEN NOT pg_try_advisory_lock_shared(key) THEN 0
+		WHEN ` + noPermits("key") + ` THEN 1
+		ELSE -pg_advisory_unlock_shared(key)::int END FROM unnest($1::bigint[], $2::text[]) AS request(key, action)`)}
+
+	releaseWithReaders = statement{"distlock_release_readers", `SELECT CASE WHEN action = 'stop' THEN pg_advisory_unlock_shared(key)
+		ELSE pg_advisory_unlock(key) END::int FROM unnest($1::bigint[], $2::text[]) AS request(key, action)`}
+
+	// On a session of its own, $1 is a claim's key and $2 its mark.
+	awaitKey     = statement{"distlock_await", `SELECT pg_advisory_lock_shared(` + markClass + `, $2::int), pg_advisory_lock($1::bigint)`}
+	awaitReading = statement{"distlock_await_reading", `SELECT pg_advisory_lock_shared(` + markClass + `, $2::int), pg_advisory_lock_shared($1::bigint)`}
+	// A permit announces itself and then looks for readers; a reader takes the key and then looks for permits. So one sees the other.
+	judgeReader = statement{"distlock_judge_reader", `SELECT CASE WHEN ` + noPermits("$1::bigint") + ` THEN 1 ELSE -1 END`}
+	drawToken   = statement{"distlock_token", `SELECT nextval('distlock_tokens')`}
+	unlockAll   = statement{"distlock_unlock", `SELECT pg_advisory_unlock_all()`}
 
 	// In row mode a transaction's advisory lock is the queue, because a row's own
 	// is not fair. The row is inserted only for the length of the transaction.
 	begin          = statement{"distlock_begin", `BEGIN ISOLATION LEVEL READ COMMITTED`}
 	rollback       = statement{"distlock_rollback", `ROLLBACK`}
-	awaitKeyForRow = statement{"distlock_await_row", `SELECT pg_advisory_xact_lock($1::bigint)`}
+	awaitKeyForRow = statement{"distlock_await_row", `SELECT ` + markTransaction + `, pg_advisory_xact_lock($1::bigint)`}
 	insertRow      = statement{"distlock_insert", `INSERT INTO distlock_rows
-		SELECT $1::bigint WHERE pg_try_advisory_xact_lock($1::bigint) ON CONFLICT DO NOTHING`}
-	takeRow  = statement{"distlock_take_row", lockRow(`SKIP LOCKED`)}
-	awaitRow = statement{"distlock_lock_row", lockRow(``)}
+		SELECT $1::bigint WHERE ` + markTransaction + ` AND pg_try_advisory_xact_lock($1::bigint) ON CONFLICT DO NOTHING`}
+	takeRow           = statement{"distlock_take_row", lockRow(`SKIP LOCKED`)}
+	awaitRow          = statement{"distlock_lock_row", lockRow(``)}
+	awaitKeyToReadRow = statement{"distlock_await_read_row", `SELECT ` + markTransaction + `, pg_advisory_xact_lock_shared($1::bigint)`}
+	takeRowToRead     = statement{"distlock_take_read_row", readRow(`NOWAIT`)}
+	awaitRowToRead    = statement{"distlock_read_row", readRow(``)}
 	// Through a pooler a connection outlives a crash, so it reads the ceiling again before each token.
 	readCeiling = statement{sql: `SELECT ` + liveCeiling}
 
-	advisoryStatements = []statement{ping, takeAndRelease, releaseKeys, takeKey, releaseKey, awaitKey, drawToken, unlockAll}
-	rowStatements      = []statement{ping, begin, rollback, awaitKeyForRow, insertRow, takeRow, awaitRow}
+	advisoryStatements = []statement{ping, takeAndRelease, releaseKeys, takeKey, releaseKey, withReaders, releaseWithReaders, awaitKey, awaitReading, judgeReader, drawToken, unlockAll}
+	rowStatements      = []statement{ping, begin, rollback, awaitKeyForRow, insertRow, takeRow, awaitRow, awaitKeyToReadRow, takeRowToRead, awaitRowToRead}
 )
 
 // lockRow gives a token or nothing.
 func lockRow(ifLocked string) string {
 	return `SELECT nextval('distlock_tokens') FROM (SELECT FROM distlock_rows
 		WHERE key = $1::bigint AND pg_try_advisory_xact_lock($1::bigint) FOR UPDATE ` + ifLocked + `) AS held`
+}
+
+// readRow gives a reader's verdict. It locks the row only if plain SQL has inserted one.
+func readRow(ifLocked string) string {
+	return `SELECT CASE WHEN NOT ` + noPermits("$1::bigint") + ` THEN -1
+		WHEN NOT (` + markTransaction + ` AND pg_try_advisory_xact_lock_shared($1::bigint)) THEN 0
+		WHEN NOT ` + noPermits("$1::bigint") + ` THEN -1
+		ELSE (SELECT greatest(count(*), 1) FROM (SELECT FROM distlock_rows WHERE key = $1::bigint FOR SHARE ` + ifLocked + `) AS held) END`
 }
 
 // leaseSettings makes the server end a session that is silent for just over a TTL, and

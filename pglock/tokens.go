@@ -21,7 +21,7 @@ var (
 
 const grantSQL = `GRANT USAGE, UPDATE ON SEQUENCE distlock_tokens TO the_role;
 GRANT SELECT, INSERT, UPDATE ON distlock_ceiling, distlock_live, distlock_rows TO the_role;
-GRANT SELECT, INSERT, UPDATE, DELETE ON distlock_results TO the_role;`
+GRANT SELECT, INSERT, UPDATE, DELETE ON distlock_results, distlock_notes TO the_role;`
 
 // oneAtATime runs a script in a transaction, while nobody else sets up the
 // database. Its key is "dist", "lock": pairs never meet the keys of locks.

@@ -24,10 +24,12 @@ func Postgres(url string, pool *pgxpool.Pool) conformance.Harness {
 			return claims, err
 		},
 		Stored: func(ctx context.Context, prefix string) (stored int, err error) {
+			// A shared session keeps its mark, which is the pair that starts with 1835102827.
 			err = pool.QueryRow(ctx, `SELECT count(*) + (SELECT count(*) FROM distlock_rows)
-				+ (SELECT count(*) FROM distlock_results WHERE prefix = $1)
+				+ (SELECT count(*) FROM distlock_results WHERE prefix = $2) + (SELECT count(*) FROM distlock_notes WHERE prefix = $2)
 				FROM pg_locks JOIN pg_stat_activity USING (pid)
-				WHERE locktype = 'advisory' AND application_name = 'distlock:' || $1`, prefix).Scan(&stored)
+				WHERE locktype = 'advisory' AND (classid, objsubid) <> (1835102827, 2) AND application_name = 'distlock:' || $1`,
+				prefix, []byte(prefix)).Scan(&stored)
 			return stored, err
 		},
 		Drop: func(ctx context.Context, prefix, name string) error {

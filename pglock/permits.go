@@ -1,0 +1,53 @@
+package pglock
+
+import (
+	_ "embed"
+	"fmt"
+	"strconv"
+	"strings"
+	"time"
+)
+
+// The server's verdict on a reader or a permit is one of these. A lower one
+// says that the semaphore is in use with meetsPermits-verdict permits.
+const (
+	admitted     = 1
+	refused      = 0
+	meetsPermits = -1 // the reader must pass the gate
+)
+
+// tryAtGate is how long a claim that cannot wait gives those ahead of it to pass the gate.
+const tryAtGate = 250 * time.Millisecond
+
+var (
+	//go:embed admit.sql
+	admitSQL string
+
+	admitScript = strings.NewReplacer(
+		"{gate}", pairOf("wanted", gateSalt),
+		"{in_use}", pairOf("wanted", inUseSalt),
+		"{until_deadline}", `set_config('lock_timeout', greatest(1, 1000 * extract(epoch FROM deadline - clock_timestamp()))::bigint::text, true)`,
+	).Replace(withLocks(admitSQL))
+
+	readVerdict = statement{sql: `SELECT current_setting('distlock.verdict')`}
+
+	// leaveGate ends a row-mode attempt that may have been cut short while it had
+	// the gate. It keeps a transaction open until the gate is free, so that a
+	// pooler never passes on a backend that has it.
+	leaveGate = []statement{{sql: `ROLLBACK AND CHAIN`}, {sql: `SELECT pg_advisory_unlock(classid::int, objid::int) FROM pg_locks
+		WHERE locktype = 'advisory' AND objsubid = 2 AND pid = pg_backend_pid()
+		AND (classid::int, objid::int) = (` + pairOf("$1::bigint", gateSalt) + `)`}, rollback}
+)
+
+// admit gives a verdict. A DO block takes no parameters, so the numbers go into its text.
+func (c *claim) admit(queues bool) []statement {
+	patience := tryAtGate
+	if queues {
+		patience = c.store.config.TTL
+	}
+	return []statement{{sql: strings.NewReplacer(
+		"{key}", fmt.Sprint(c.key), "{mark}", fmt.Sprint(c.mark), "{permits}", strconv.Itoa(c.mode.Permits),
+		"{queues}", strconv.FormatBool(queues), "{row_mode}", strconv.FormatBool(c.store.rowLocks),
+		"{patience}", fmt.Sprint(patience.Milliseconds()),
+	).Replace(admitScript)}, readVerdict}
+}
