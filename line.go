@@ -3,6 +3,7 @@ package distlock
 import (
 	"container/list"
 	"errors"
+	"fmt"
 	"math"
 	"time"
 )
@@ -18,6 +19,10 @@ const (
 // readerLanes is how many of a Locker's readers of one name have a place of
 // their own in the store while they wait. Those can all go in together.
 const readerLanes = 32
+
+// errOthersFirst is the obstacle in a line whose shared claims are granted one
+// after another. It turns nobody away, and tells one whose time runs out that there was no outage.
+var errOthersFirst = fmt.Errorf("%w: earlier callers were still being served", ErrLocked)
 
 type lineKey struct {
 	target
@@ -118,7 +123,7 @@ func (w *waiter) barredBy(obstacle error) bool {
 	if errors.Is(obstacle, ErrCapacity) {
 		return w.try || w.lease.nested()
 	}
-	return w.try && errors.Is(obstacle, ErrLocked)
+	return w.try && errors.Is(obstacle, ErrLocked) && !errors.Is(obstacle, errOthersFirst)
 }
 
 // dismiss ends a wait: with the lease if err is nil.
@@ -161,7 +166,7 @@ func (q *line) grant(now time.Time) {
 	w.lease.begin(q.claim, now)
 	q.dismiss(w, nil)
 	if q.mode.Shared {
-		q.claim, q.obstacle = nil, nil
+		q.claim, q.obstacle = nil, errOthersFirst
 		q.advance()
 	} else {
 		q.report(ErrLocked)

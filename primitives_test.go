@@ -57,6 +57,26 @@ func TestMoreReadersThanPlacesInTheStoreAllGoIn(t *testing.T) {
 	})
 }
 
+func TestLongLineForPermitsIsNoOutage(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		store.inject(fault{before: time.Second}, "try")
+		semaphore := locker.Semaphore("job", 100)
+		for range 50 {
+			queueOn(t.Context(), semaphore.Lock)
+		}
+		_, err := semaphore.TryLock(t.Context())
+		expect(t, err, distlock.ErrLocked, distlock.ErrUnavailable)
+		elapse(time.Minute)
+
+		queueOn(t.Context(), semaphore.Lock)
+		locktest.Granted(t, queueOn(t.Context(), semaphore.TryLock), 3*time.Second)
+		queueOn(t.Context(), semaphore.Lock)
+		store.inject(stall, "try")
+		_, err = semaphore.TryLock(t.Context())
+		expect(t, err, distlock.ErrUnavailable, distlock.ErrLocked)
+	})
+}
+
 func TestBadArgumentsAreReportedByLock(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		for want, mutexes := range map[string][]distlock.Mutex{

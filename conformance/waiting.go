@@ -65,7 +65,12 @@ var fairAndQuiet = property{"FairAndQuiet", []check{
 				}
 			})
 		}
-		waiter := s.queue(b, 2)
+		ahead := 1
+		if s.cast.adapter == asReader || s.cast.adapter == asPermit {
+			ahead++ // a shared hold is not passed on, so the Locker's waiters have a claim of their own
+			s.awaitClaims(ahead)
+		}
+		waiter := s.queue(b, ahead+1)
 		s.unlock(lease)
 		s.granted(waiter, prompt)
 	}},
