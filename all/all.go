@@ -9,6 +9,7 @@ import (
 	_ "github.com/distlock/distlock/etcdlock"
 	_ "github.com/distlock/distlock/filelock"
 	_ "github.com/distlock/distlock/memlock"
+	_ "github.com/distlock/distlock/mysqllock"
 	_ "github.com/distlock/distlock/pglock"
 	_ "github.com/distlock/distlock/redislock"
 	_ "github.com/distlock/distlock/zklock"

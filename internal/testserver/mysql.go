@@ -3,7 +3,10 @@ package testserver
 import (
 	"context"
 	"database/sql"
+	"database/sql/driver"
+	"runtime/pprof"
 	"strconv"
+	"sync"
 	"testing"
 	"time"
 
@@ -81,5 +84,19 @@ func openMySQL(address string) (*sql.DB, error) {
 	if err != nil {
 		return nil, err
 	}
-	return sql.OpenDB(connector), nil
+	return sql.OpenDB(unlabelled{connector}), nil
+}
+
+// unlabelled keeps each connection's goroutine from inheriting the profiler
+// label by which the suite finds the goroutines that a Locker has left.
+type unlabelled struct{ driver.Connector }
+
+func (u unlabelled) Connect(ctx context.Context) (conn driver.Conn, err error) {
+	var connecting sync.WaitGroup
+	connecting.Go(func() {
+		pprof.SetGoroutineLabels(context.Background())
+		conn, err = u.Connector.Connect(ctx)
+	})
+	connecting.Wait()
+	return conn, err
 }
