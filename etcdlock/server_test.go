@@ -3,7 +3,6 @@ package etcdlock_test
 import (
 	"errors"
 	"fmt"
-	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -53,19 +52,6 @@ func TestNewLeavesTheClientAsItIs(t *testing.T) {
 	locktest.Succeeds(client.Get(t.Context(), "anything"))(t)
 	if _, err := etcdlock.New(t.Context(), nil); err == nil {
 		t.Error("a nil client was accepted")
-	}
-}
-
-func TestStoredFormat(t *testing.T) {
-	server := testserver.Etcd(t)
-	lease := locktest.Lock(t, locktest.Open(t, "etcd://"+server.Address), "orders/42 é")
-	stored := locktest.Succeeds(testserver.EtcdClient(t, server).Get(t.Context(), "", clientv3.WithPrefix()))(t).Kvs
-	if len(stored) != 1 {
-		t.Fatalf("%v", stored)
-	}
-	pattern := fmt.Sprintf(`^distlock/orders%%2F42%%20%%C3%%A9/%x-[0-9a-f]{32} %s$`, stored[0].Lease, harness.NotePattern)
-	if !regexp.MustCompile(pattern).MatchString(string(stored[0].Key)+" "+string(stored[0].Value)) || lease.Token() != stored[0].CreateRevision*64 {
-		t.Errorf("token %d from %v", lease.Token(), stored[0])
 	}
 }
 

@@ -2,10 +2,8 @@ package redislock_test
 
 import (
 	"errors"
-	"fmt"
 	"net"
 	"regexp"
-	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -14,45 +12,19 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/faultnet"
-	"github.com/distlock/distlock/internal/harness"
 	"github.com/distlock/distlock/internal/locktest"
 	"github.com/distlock/distlock/internal/testserver"
 )
-
-func TestStoredFormat(t *testing.T) {
-	server := testserver.Redis(t)
-	ctx, client, url := t.Context(), testserver.RedisClient(t, server), "redis://"+server.Address
-	lease := locktest.Lock(t, locktest.Open(t, url, distlock.WithOwner("billing")), "job")
-	locktest.Start(ctx, locktest.Open(t, url), "job")
-	locktest.Claims(t, harness.Redis(url, client).Claims, "job", 2)
-
-	keys := slices.Sorted(slices.Values(client.Keys(ctx, "*").Val()))
-	if want := []string{"distlock:%{0}:queue:distlock:job", "distlock:%{0}:sequence", "distlock:%{0}:waiters:distlock:job", "distlock:job"}; !slices.Equal(keys, want) {
-		t.Fatalf("the keys are %q", keys)
-	}
-	claim := `[0-9a-f]{32}:dl1x:[0-9a-f]{16}:` + harness.NotePattern
-	if value := client.Get(ctx, "distlock:job").Val(); !regexp.MustCompile(fmt.Sprintf("^%s:%d$", claim, lease.Token()/64)).MatchString(value) || !strings.Contains(value, `"billing"`) {
-		t.Errorf("the hold is %q", value)
-	}
-	id := client.ZRange(ctx, keys[0], 0, 0).Val()[0]
-	if waiter := client.HGet(ctx, keys[2], id).Val(); !regexp.MustCompile(`^\d{13}:` + claim + `$`).MatchString(waiter) {
-		t.Errorf("the waiter is %q", waiter)
-	}
-	if sequence, _ := client.Get(ctx, keys[1]).Int64(); lease.Token() != sequence*64 {
-		t.Errorf("token %d from sequence %d", lease.Token(), sequence)
-	}
-	for _, key := range []string{keys[0], keys[2], keys[3]} {
-		if left := client.PTTL(ctx, key).Val(); left <= 0 || left > 30*time.Second {
-			t.Errorf("%s expires in %v", key, left)
-		}
-	}
-}
 
 func TestKeyOfAnotherTypeIsAHolder(t *testing.T) {
 	server := testserver.Redis(t)
 	client, locker := testserver.RedisClient(t, server), locktest.Open(t, "redis://"+server.Address+"?prefix=")
 	locktest.Must(t, client.HSet(t.Context(), "job", "client:thread", 1).Err())
 	locktest.Refused(t, locker, "job")
+	line := locktest.Succeeds(locker.Inspect(t.Context(), "job"))(t)
+	if err := locker.Break(t.Context(), line.Holders[0]); !line.Holders[0].Foreign || !errors.Is(err, errors.ErrUnsupported) {
+		t.Errorf("breaking %+v, which may be data: %v", line, err)
+	}
 	waiter := locktest.Start(t.Context(), locker, "job")
 	locktest.Must(t, client.Del(t.Context(), "job").Err())
 	locktest.Granted(t, waiter, time.Second)
@@ -102,12 +74,13 @@ func TestFullMemoryIsAnOutageThatCostsNoHolderItsLock(t *testing.T) {
 	server := testserver.Redis(t)
 	locker := locktest.Open(t, "redis://"+server.Address+"?ttl=2s")
 	lease := locktest.Lock(t, locker, "job")
+	reader := locktest.Succeeds(locker.RWMutex("read").RLock(t.Context()))(t)
 	locktest.Must(t, testserver.RedisClient(t, server).ConfigSet(t.Context(), "maxmemory", "1").Err())
 	if _, err := locker.Mutex("other").TryLock(t.Context()); !errors.Is(err, distlock.ErrUnavailable) {
 		t.Errorf("TryLock: %v", err)
 	}
 	locktest.Lasts(t, lease, 2500*time.Millisecond)
-	locktest.Must(t, lease.Unlock(t.Context()))
+	locktest.Must(t, errors.Join(lease.Unlock(t.Context()), reader.Unlock(t.Context())))
 }
 
 // The scripts parse holders' and waiters' values, which anyone may have written.
@@ -124,6 +97,7 @@ func FuzzStoredValues(f *testing.F) {
 			client.ZAdd(ctx, "distlock:%{0}:queue:distlock:job", redis.Z{Member: "id"}).Err(),
 			client.HSet(ctx, "distlock:%{0}:waiters:distlock:job", "id", value).Err()))
 		locktest.Refused(t, locker, "job")
+		locktest.Succeeds(locker.Inspect(ctx, "job"))(t)
 		if living.MatchString(value) {
 			return // it may be a waiter with a deadline to come
 		}

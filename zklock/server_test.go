@@ -3,13 +3,11 @@ package zklock_test
 import (
 	"errors"
 	"fmt"
-	"regexp"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/internal/harness"
 	"github.com/distlock/distlock/internal/locktest"
 	"github.com/distlock/distlock/internal/testserver"
 	"github.com/distlock/distlock/zklock"
@@ -35,25 +33,6 @@ func TestOpenSaysWhatIsWrong(t *testing.T) {
 	}
 	if err := locktest.OpenFails(t, "zk://app:"+locktest.Secret+"@"+testserver.UnusedAddress(t), "is running"); !errors.Is(err, distlock.ErrUnavailable) {
 		t.Errorf("nobody listens: %v", err)
-	}
-}
-
-func TestStoredFormat(t *testing.T) {
-	server := testserver.ZooKeeper(t)
-	client := testserver.ZooKeeperClient(t, server)
-	locker := locktest.Succeeds(zklock.New(t.Context(), zklock.Config{Servers: []string{server.Address}, Chroot: "/app"}))(t)
-	defer func() { _ = locker.Close() }()
-	lease := locktest.Lock(t, locker, "orders/42 é")
-	const parent = "/app/distlock/orders%2F42%20%C3%A9"
-	children, stat, err := client.Children(parent)
-	locktest.Must(t, err)
-	data, node, err := client.Get(parent + "/" + children[0])
-	locktest.Must(t, err)
-	if !regexp.MustCompile(`^_c_[0-9a-f]{32}-lock-0000000000 `+harness.NotePattern+`$`).MatchString(children[0]+" "+string(data)) || node.EphemeralOwner == 0 {
-		t.Errorf("%q has %s", children, data)
-	}
-	if lease.Token() != stat.Pzxid*64 {
-		t.Errorf("token %d from zxid %d", lease.Token(), stat.Pzxid)
 	}
 }
 

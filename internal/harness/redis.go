@@ -18,9 +18,6 @@ import (
 // TTL is short enough for a quick suite, and long enough for a busy machine.
 const TTL = 2 * time.Second
 
-// NotePattern matches the note that an exclusive claim leaves for operators.
-const NotePattern = `\{"v":1,"owner":"[^"]+","host":"[^"]*","pid":\d+,"mode":"exclusive","since":\d{13}\}`
-
 var errNotHeld = errors.New("nobody holds the lock")
 
 // Redis opens url, and looks into the store through client.

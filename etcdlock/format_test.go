@@ -1,0 +1,49 @@
+package etcdlock_test
+
+import (
+	"fmt"
+	"regexp"
+	"testing"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"github.com/distlock/distlock/internal/harness"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+)
+
+func TestStoredFormat(t *testing.T) {
+	server := testserver.Etcd(t)
+	lease := locktest.Lock(t, locktest.Open(t, "etcd://"+server.Address), "orders/42 é")
+	stored := locktest.Succeeds(testserver.EtcdClient(t, server).Get(t.Context(), "", clientv3.WithPrefix()))(t).Kvs
+	if len(stored) != 1 {
+		t.Fatalf("%v", stored)
+	}
+	pattern := fmt.Sprintf(`^distlock/orders%%2F42%%20%%C3%%A9/%x-[0-9a-f]{32} %s$`, stored[0].Lease, harness.NotePattern)
+	if !regexp.MustCompile(pattern).MatchString(string(stored[0].Key)+" "+string(stored[0].Value)) || lease.Token() != stored[0].CreateRevision*64 {
+		t.Errorf("token %d from %v", lease.Token(), stored[0])
+	}
+}
+
+func TestStoredFormatOfSharersAndResults(t *testing.T) {
+	for prefix, layout := range map[string]struct{ root, reserved string }{"distlock": {"distlock/", "distlock/!"}, "": {"", "distlock-"}} {
+		server := testserver.Etcd(t)
+		client := testserver.EtcdClient(t, server)
+		locktest.StoreOneOfEach(t, locktest.Open(t, "etcd://"+server.Address+"?prefix="+prefix), func() {
+			var stored []string
+			for _, kv := range locktest.Succeeds(client.Get(t.Context(), "", clientv3.WithPrefix()))(t).Kvs {
+				lease := locktest.Succeeds(client.TimeToLive(t.Context(), clientv3.LeaseID(kv.Lease)))(t)
+				if lease.GrantedTTL == 3600 {
+					kv.Value = fmt.Appendf(nil, "%x", kv.Value)
+				}
+				stored = append(stored, fmt.Sprintf("%s %ds %s", kv.Key, lease.GrantedTTL, kv.Value))
+			}
+			const claim = `/[0-9a-f]+-[0-9a-f]{32}`
+			locktest.Matches(t, stored,
+				layout.reserved+`once:running`+claim+` 30s `+harness.NotePattern,
+				layout.reserved+`result:done%2F1 3600s `+harness.SealedPattern,
+				layout.root+`permit`+claim+`\.s3 30s `+harness.PermitPattern,
+				layout.root+`reader`+claim+`\.s 30s `+harness.ReaderPattern)
+		})
+	}
+}
