@@ -33,6 +33,10 @@ type Event struct {
 	Name string
 	// Shared marks a reader or a permit.
 	Shared bool
+	// Once marks the lock of a key of package once, which is unrelated to the lock of that Name.
+	Once bool
+	// Time is when it happened, and so where Duration ends. The hook may be called later.
+	Time time.Time
 	// Token is 0 until the lock is acquired.
 	Token    int64
 	Duration time.Duration
@@ -41,7 +45,8 @@ type Event struct {
 
 // WithHook calls hook at each step of every lease, with a context that has the
 // values of the one given to Lock. A lock over several names reports each. hook
-// is called from many goroutines, and should be quick. Several hooks run in turn.
+// is called from many goroutines, and should be quick. Close waits for it, so it
+// must not wait for Close. Several hooks run in turn.
 func WithHook(hook func(context.Context, Event)) Option {
 	return func(config *driver.Config) {
 		if hook != nil {
@@ -65,19 +70,30 @@ func hooksIn(config driver.Config) (hooks []hookSetting) {
 
 // report runs the hooks, without mu.
 func (lease *Lease) report(kind EventKind, duration time.Duration, err error) {
-	m := lease.mutex
-	if m.locker.hooks == nil {
-		return
-	}
-	event := Event{Kind: kind, Name: m.name, Shared: m.mode.Shared, Token: lease.token, Duration: duration, Err: err}
-	for _, hook := range m.locker.hooks {
-		hook(context.WithoutCancel(lease.ctx.Context), event)
+	if lease.mutex.locker.hooks != nil {
+		lease.runHooks(lease.event(kind, duration, err))
 	}
 }
 
 // reportLater is report for a caller that has mu. A hook may block, and must not delay any holder's notice.
 func (lease *Lease) reportLater(kind EventKind, duration time.Duration, err error) {
 	if l := lease.mutex.locker; l.hooks != nil && l.life.Err() == nil {
-		l.goroutines.Go(func() { lease.report(kind, duration, err) })
+		event := lease.event(kind, duration, err)
+		l.goroutines.Go(func() { lease.runHooks(event) })
+	}
+}
+
+func (lease *Lease) event(kind EventKind, duration time.Duration, err error) Event {
+	m, at := lease.mutex, time.Now()
+	if kind == EventReleased { // reported only once the store has answered
+		at = lease.began.Add(duration)
+	}
+	return Event{Kind: kind, Name: m.name, Shared: m.mode.Shared, Once: m.once, Time: at, Token: lease.token, Duration: duration, Err: err}
+}
+
+func (lease *Lease) runHooks(event Event) {
+	ctx := context.WithoutCancel(lease.ctx.Context)
+	for _, hook := range lease.mutex.locker.hooks {
+		hook(ctx, event)
 	}
 }
