@@ -19,19 +19,14 @@ const (
 
 // Once implements [result.Keeper], through which package once reaches it.
 func (m *mutex) Once(ctx context.Context, keep time.Duration, try bool, fn func(context.Context) ([]byte, error)) ([]byte, error) {
-	l, limit := m.locker, m.locker.info.Guarantees.ResultBytes
-	m.once, m.try = true, m.try || try
-	if m.require(limit > 0, "place for results"); m.err == nil && keep <= 0 {
-		m.err = fmt.Errorf("a result cannot be kept for %v: give a positive time", keep)
+	if err := m.guardResult(keep); err != nil {
+		return nil, err
 	}
-	if m.err != nil {
-		return nil, wrap("once", m.name, m.err)
-	}
-	l.startSweeping()
+	m.try = m.try || try
 	var made []byte
 	stored, err := m.glance(ctx)
 	if stored == nil && err == nil {
-		stored, made, err = m.produce(ctx, min(max(keep, time.Millisecond), maxKeep), fn)
+		stored, made, err = m.produce(ctx, keep, fn)
 	}
 	if errors.Is(err, ErrLocked) && stored == nil { // the holder may be another repeat, which only looks
 		m.try = true
@@ -40,11 +35,44 @@ func (m *mutex) Once(ctx context.Context, keep time.Duration, try bool, fn func(
 	if stored == nil {
 		return nil, err
 	}
-	kept, unreadable := result.Decode(stored, limit)
+	kept, unreadable := result.Decode(stored, m.locker.info.Guarantees.ResultBytes)
 	if made == nil {
 		return kept, wrap("once", m.name, unreadable)
 	}
 	return made, both(err, wrap("once", m.name, unreadable))
+}
+
+// Revise implements [result.Keeper].
+func (m *mutex) Revise(ctx context.Context, keep time.Duration, fn func(context.Context, []byte) ([]byte, error)) error {
+	if err := m.guardResult(keep); err != nil {
+		return err
+	}
+	limit := m.locker.info.Guarantees.ResultBytes
+	return m.do(ctx, func(ctx context.Context) error {
+		value, err := m.load(ctx)
+		if value != nil {
+			value, err = result.Decode(value, limit)
+		}
+		if err != nil {
+			return wrap("once", m.name, err)
+		}
+		if value, err = fn(ctx, value); err != nil {
+			return err
+		}
+		return m.save(ctx, result.Encode(value, limit), keep)
+	}, false)
+}
+
+// guardResult makes m the lock of the result that is kept under its name.
+func (m *mutex) guardResult(keep time.Duration) error {
+	m.once = true
+	if m.require(m.locker.info.Guarantees.ResultBytes > 0, "place for results"); m.err == nil && keep <= 0 {
+		m.err = fmt.Errorf("a result cannot be kept for %v: give a positive time", keep)
+	}
+	if m.err == nil {
+		m.locker.startSweeping()
+	}
+	return wrap("once", m.name, m.err)
 }
 
 // glance looks for a result without the lock, so that repeats do not wait for
@@ -72,11 +100,8 @@ func (m *mutex) glance(ctx context.Context) ([]byte, error) {
 func (m *mutex) produce(ctx context.Context, keep time.Duration, fn func(context.Context) ([]byte, error)) (stored, made []byte, err error) {
 	l := m.locker
 	err = m.do(ctx, func(ctx context.Context) error {
-		err := l.persist(ctx, func(ctx context.Context) (err error) {
-			stored, err = l.info.Results.Load(ctx, m.name)
-			return err
-		})
-		if err != nil || stored != nil {
+		var err error
+		if stored, err = m.load(ctx); err != nil || stored != nil {
 			return wrap("once", m.name, err)
 		}
 		value, err := fn(ctx)
@@ -92,9 +117,31 @@ func (m *mutex) produce(ctx context.Context, keep time.Duration, fn func(context
 	return stored, made, err
 }
 
+// load reads the result under the lock. It finds none only if the lease outlasted the reading.
+func (m *mutex) load(ctx context.Context) (stored []byte, err error) {
+	l, reading := m.locker, ctx
+	if m.try || m.wait > 0 { // this caller does not wait through an outage
+		var cancel context.CancelFunc
+		reading, cancel = context.WithTimeout(ctx, l.config.Timeout)
+		defer cancel()
+	}
+	err = l.persist(reading, func(call context.Context) (err error) {
+		stored, err = l.info.Results.Load(call, m.name)
+		return err
+	})
+	switch {
+	case stored == nil && ctx.Err() != nil:
+		return nil, both(whyEnded(ctx), err)
+	case isContextError(err):
+		return nil, asOutage(err)
+	}
+	return stored, err
+}
+
 // save outlasts ctx a little, since the work is done. The token keeps a late result from doing harm.
 func (m *mutex) save(ctx context.Context, stored []byte, keep time.Duration) error {
 	l := m.locker
+	keep = min(max(keep, time.Millisecond), maxKeep)
 	saving, cancel := context.WithCancel(l.life)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(savePatience, cancel) })()

@@ -17,9 +17,12 @@ const (
 	Small = 4 << 10
 )
 
-// A Keeper is what Locker.Mutex returns. It spares the core from exporting what only package once calls.
+// A Keeper is what Locker.Mutex returns. It spares the core from exporting what only this module calls.
 type Keeper interface {
 	Once(ctx context.Context, keep time.Duration, try bool, fn func(context.Context) ([]byte, error)) ([]byte, error)
+	// Revise waits for the key's lock, gives fn the value that is kept or nil, and
+	// keeps what fn returns in its place. An error from fn leaves the value as it is.
+	Revise(ctx context.Context, keep time.Duration, fn func(ctx context.Context, kept []byte) ([]byte, error)) error
 }
 
 // ErrTooLarge is once.ErrTooLarge.
