@@ -1,0 +1,71 @@
+package idempotency
+
+import (
+	"fmt"
+	"log/slog"
+	"net/http"
+	"time"
+)
+
+// An Option configures [Middleware].
+type Option func(*config)
+
+type config struct {
+	keep         time.Duration
+	keyRequired  bool
+	requestBytes int64
+	caller       func(*http.Request) string
+	logger       *slog.Logger
+}
+
+// WithKeep sets how long a response is replayed; the default is 24 hours.
+// After that the same key runs the handler again.
+func WithKeep(keep time.Duration) Option {
+	return func(c *config) { c.keep = keep }
+}
+
+// WithKeyRequired answers 400 to a POST or PATCH that has no key. By default it passes through.
+func WithKeyRequired() Option {
+	return func(c *config) { c.keyRequired = true }
+}
+
+// WithMaxRequestBytes limits the body of a request that has a key, since it is
+// read into memory. The default is 1 MiB, and a larger body gets 413.
+func WithMaxRequestBytes(limit int64) Option {
+	return func(c *config) { c.requestBytes = limit }
+}
+
+// WithCaller gives each caller keys of its own, which outlive a change of its
+// credentials. identify returns a stable identity that has been authenticated,
+// such as an account's id: a replay does not pass through the handler's checks.
+//
+// Without it, or where it returns "", all callers share the keys, and a key is
+// bound to the Authorization header or, if there is none, to the cookies.
+func WithCaller(identify func(*http.Request) string) Option {
+	return func(c *config) { c.caller = identify }
+}
+
+// WithLogger receives the store's errors, which clients are not shown. Without it nothing is printed.
+func WithLogger(logger *slog.Logger) Option {
+	return func(c *config) { c.logger = logger }
+}
+
+func newConfig(options []Option) config {
+	c := config{keep: 24 * time.Hour, requestBytes: 1 << 20}
+	for _, option := range options {
+		option(&c)
+	}
+	if c.caller == nil {
+		c.caller = func(*http.Request) string { return "" }
+	}
+	if c.logger == nil {
+		c.logger = slog.New(slog.DiscardHandler)
+	}
+	switch {
+	case c.keep < time.Millisecond:
+		panic(fmt.Errorf("idempotency: WithKeep(%v) leaves no time for a repeat: give a positive time, with its unit", c.keep))
+	case c.requestBytes <= 0:
+		panic(fmt.Errorf("idempotency: WithMaxRequestBytes(%d) leaves no room for a body: give a positive limit", c.requestBytes))
+	}
+	return c
+}

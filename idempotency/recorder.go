@@ -1,0 +1,90 @@
+package idempotency
+
+import (
+	"bufio"
+	"fmt"
+	"net"
+	"net/http"
+)
+
+// A recorder is the handler's ResponseWriter. It holds the response back until
+// it is kept, so that a client which has it can be sure of the replay. Only a
+// Flush or a body past the limit sends some of it earlier.
+//
+// Writes never fail for a client that is gone, or the handler would stop half-way.
+type recorder struct {
+	response
+	client       http.ResponseWriter
+	limit        int
+	live, frozen http.Header // as the handler has it, and as it was at WriteHeader
+	headerSent   bool
+	bodySent     int // how much of body
+}
+
+func newRecorder(client http.ResponseWriter, limit int) *recorder {
+	return &recorder{client: client, limit: limit, live: client.Header().Clone()}
+}
+
+func (r *recorder) Header() http.Header { return r.live }
+
+// WriteHeader drops informational responses, which are only hints.
+func (r *recorder) WriteHeader(status int) {
+	if status < 100 || status > 999 {
+		panic(fmt.Sprintf("invalid WriteHeader code %v", status)) // as the server would, and before it is kept
+	}
+	if r.status == 0 && status >= http.StatusOK {
+		r.status, r.header, r.frozen = status, editsBetween(r.client.Header(), r.live), r.live.Clone()
+	}
+}
+
+func (r *recorder) Write(data []byte) (int, error) {
+	r.WriteHeader(http.StatusOK)
+	if len(r.body)+len(data) <= r.limit {
+		r.body = append(r.body, data...)
+		return len(data), nil
+	}
+	// The last byte stays behind: with a Content-Length, it would end the response.
+	last := len(data) - 1
+	r.send()
+	_, _ = r.client.Write(data[:last])
+	r.tooLarge, r.body, r.bodySent = true, append(r.body[:0], data[last]), 0
+	return len(data), nil
+}
+
+// Flush implements [http.Flusher].
+func (r *recorder) Flush() {
+	r.WriteHeader(http.StatusOK)
+	r.send()
+	_ = http.NewResponseController(r.client).Flush()
+}
+
+// Hijack keeps [http.ResponseController] from reaching the connection, whose bytes could not be replayed.
+func (*recorder) Hijack() (net.Conn, *bufio.ReadWriter, error) { return nil, nil, http.ErrNotSupported }
+
+// Unwrap lets [http.ResponseController] set deadlines.
+func (r *recorder) Unwrap() http.ResponseWriter { return r.client }
+
+func (r *recorder) send() {
+	if !r.headerSent {
+		r.headerSent = true
+		r.header.applyTo(r.client.Header())
+		r.client.WriteHeader(r.status)
+	}
+	if unsent := r.body[r.bodySent:]; len(unsent) > 0 {
+		_, _ = r.client.Write(unsent)
+		r.bodySent = len(r.body)
+	}
+}
+
+// finish returns the response of a handler that has returned.
+func (r *recorder) finish() response {
+	r.WriteHeader(http.StatusOK)
+	r.trailer = editsBetween(r.frozen, r.live)
+	return r.response
+}
+
+// deliver sends the rest of a finished response.
+func (r *recorder) deliver() {
+	r.send()
+	r.trailer.applyTo(r.client.Header())
+}
