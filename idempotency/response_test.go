@@ -23,7 +23,7 @@ func TestResponseIsAsWithoutTheMiddleware(t *testing.T) {
 	for name, handler := range map[string]http.HandlerFunc{
 		"silent":       func(http.ResponseWriter, *http.Request) {},
 		"sniffed":      func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "<html>") },
-		"client error": func(w http.ResponseWriter, _ *http.Request) { http.Error(w, "no funds", 402) },
+		"client error": func(w http.ResponseWriter, _ *http.Request) { http.Error(w, "no funds", http.StatusPaymentRequired) },
 		"server error": func(w http.ResponseWriter, _ *http.Request) { http.Error(w, "broken", 500) },
 		"no content":   func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(204); fmt.Fprint(w, "dropped") },
 		"hints first": func(w http.ResponseWriter, _ *http.Request) {
