@@ -14,6 +14,8 @@ require (
 )
 
 require (
+	filippo.io/edwards25519 v1.2.0 // indirect
+	github.com/go-sql-driver/mysql v1.11.0 // indirect
 	github.com/gofrs/flock v0.13.2 // indirect
 	github.com/moby/moby/api v1.56.1 // indirect
 	github.com/testcontainers/testcontainers-go v0.45.0 // indirect

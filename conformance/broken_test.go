@@ -52,7 +52,7 @@ func TestSuiteRejectsBrokenDrivers(t *testing.T) {
 	} {
 		running.Go(func() {
 			t.Run(check, func(t *testing.T) {
-				for flaw, verdict := range map[broken.Flaw]string{"PASS": broken.None, brokenBy: "FAIL"} {
+				for flaw, verdict := range map[broken.Flaw]string{broken.None: "PASS", brokenBy: "FAIL"} {
 					child := exec.CommandContext(t.Context(), self, "-test.v", "-test.run", name+"/"+check+"$")
 					child.Env = append(os.Environ(), flawVariable+"="+string(flaw), addressVariable+"="+server.Address)
 					if output, _ := child.CombinedOutput(); !strings.Contains(string(output), "--- "+verdict+": "+name+"/"+check) {

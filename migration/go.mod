@@ -10,6 +10,8 @@ require (
 )
 
 require (
+	filippo.io/edwards25519 v1.2.0 // indirect
+	github.com/go-sql-driver/mysql v1.11.0 // indirect
 	github.com/jackc/pgx/v5 v5.13.0 // indirect
 	github.com/moby/moby/api v1.56.1 // indirect
 	github.com/redis/go-redis/v9 v9.24.0 // indirect
