@@ -1,9 +1,13 @@
 package migration
 
 import (
+	"context"
+	"errors"
 	"fmt"
+	"strings"
 	"testing"
 
+	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/locktest"
 	"github.com/distlock/distlock/internal/testserver"
 	"github.com/distlock/distlock/pglock"
@@ -24,5 +28,38 @@ func TestPostgres(t *testing.T) {
 			excludeEachOther(t, psql, locktest.Open(t, url+"&mode="+mode, keys), "nightly-report")
 		})
 		t.Run(mode+"-number", func(t *testing.T) { excludeEachOther(t, psql, locktest.Open(t, url+"&prefix=&mode="+mode), "42") })
+		t.Run(mode+"-shared", func(t *testing.T) { keptOutByReadersAndPermits(t, psql, locktest.Open(t, url+"&mode="+mode, keys)) })
+	}
+}
+
+func keptOutByReadersAndPermits(t *testing.T, psql oldClient, locker *distlock.Locker) {
+	const name = "nightly-report"
+	ctx := locktest.Within(t, 2*locktest.Patience)
+	isPsql := func(claimants []distlock.Claimant) bool {
+		return len(claimants) == 1 && claimants[0].Foreign && strings.HasPrefix(claimants[0].Owner, "psql")
+	}
+	for _, try := range []func(context.Context) (*distlock.Lease, error){locker.RWMutex(name).TryRLock, locker.Semaphore(name, 2).TryLock} {
+		lease := locktest.Succeeds(try(ctx))(t)
+		var unlock func() error
+		held := make(chan error, 1)
+		go func() {
+			var err error
+			unlock, err = psql(ctx)
+			held <- err
+		}()
+		locktest.Eventually(t, "psql waits", func() bool { return isPsql(locktest.Succeeds(locker.Inspect(ctx, name))(t).Waiters) })
+		if _, err := try(ctx); !errors.Is(err, distlock.ErrLocked) || len(held) > 0 {
+			t.Fatalf("while psql waits: %v", err)
+		}
+		locktest.Must(t, lease.Unlock(ctx))
+		locktest.Must(t, <-held)
+		if line := locktest.Succeeds(locker.Inspect(ctx, name))(t); !isPsql(line.Holders) {
+			t.Errorf("%+v", line)
+		}
+		if _, err := try(ctx); !errors.Is(err, distlock.ErrLocked) {
+			t.Fatalf("while psql holds: %v", err)
+		}
+		locktest.Must(t, unlock())
+		locktest.Cycle(t, locker, name)
 	}
 }

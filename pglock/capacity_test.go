@@ -63,10 +63,16 @@ func TestFullLockTableCostsNoHolderItsLock(t *testing.T) {
 	locker := locktest.Open(t, testserver.PostgresURL(server.Address)+"&max_locks=100000")
 	var leases []*distlock.Lease
 	for {
-		lease, err := locker.Mutex(fmt.Sprint(len(leases))).TryLock(t.Context())
+		rw := locker.RWMutex(fmt.Sprint(len(leases)))
+		lease, err := []lockFunc{rw.TryLock, rw.TryRLock}[len(leases)%2](t.Context())
 		if errors.Is(err, distlock.ErrCapacity) && len(leases) < 100000 {
 			break
 		}
+		locktest.Must(t, err)
+		leases = append(leases, lease)
+	}
+	// A reader that fails to join another must leave that one's hold alone.
+	if lease, err := locker.RWMutex("1").TryRLock(t.Context()); !errors.Is(err, distlock.ErrCapacity) {
 		locktest.Must(t, err)
 		leases = append(leases, lease)
 	}

@@ -1,11 +1,13 @@
 package pglock_test
 
 import (
+	"context"
 	"strings"
 	"testing"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/harness"
 	"github.com/distlock/distlock/internal/locktest"
 )
@@ -31,4 +33,21 @@ func followAdvice(t *testing.T, admin *pgxpool.Pool, url string) {
 	t.Helper()
 	_, advice, _ := strings.Cut(locktest.OpenFails(t, url, "CREATE TABLE", "GRANT").Error(), "\n")
 	exec(t, admin, strings.ReplaceAll(advice, "the_role", "app"))
+}
+
+type lockFunc = func(context.Context) (*distlock.Lease, error)
+
+// start calls lock in the background.
+func start(ctx context.Context, lock lockFunc) <-chan locktest.Outcome {
+	result := make(chan locktest.Outcome, 1)
+	go func() {
+		lease, err := lock(ctx)
+		result <- locktest.Outcome{Lease: lease, Err: err}
+	}()
+	return result
+}
+
+func inspect(t *testing.T, locker *distlock.Locker, name string) distlock.Line {
+	t.Helper()
+	return locktest.Succeeds(locker.Inspect(t.Context(), name))(t)
 }

@@ -104,7 +104,7 @@ func (n *notebook) post(c *claim, on *session, sequence int64) {
 	defer n.mu.Unlock()
 	e := &c.entry
 	e.on, e.row.Mark, e.row.Held, e.row.sequence = nil, c.mark, on != nil, sequence
-	if on != nil && on.shared {
+	if on != nil && on.purpose == forSharing {
 		e.on, e.row.Mark = on, on.mark
 	}
 	if e.queued == nil {
@@ -143,6 +143,7 @@ func (n *notebook) start() {
 
 // run keeps one request in flight, until there is nothing to write or erase.
 func (n *notebook) run() {
+	n.sleep(noteDelay) // even if the hold is over, or every short hold would start a goroutine
 	for n.store.life.Err() == nil {
 		n.mu.Lock()
 		var pause time.Duration
@@ -191,7 +192,7 @@ func (n *notebook) session() (*session, error) {
 		return on, on.await(s.life)
 	}
 	if n.own == nil || n.own.failure() != nil {
-		n.own = s.newSession(false)
+		n.own = s.newSession(forNotes)
 	}
 	return n.own, n.own.await(s.life)
 }

@@ -3,6 +3,7 @@ package pglock_test
 import (
 	"context"
 	"errors"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -82,15 +83,31 @@ func TestManyStartTogetherOnANewDatabase(t *testing.T) {
 	starting.Wait()
 }
 
-func TestSecondSetOfTablesIsReported(t *testing.T) {
-	server := testserver.Postgres(t)
-	exec(t, testserver.PostgresPool(t, server), "CREATE SCHEMA other")
-	var first, second locktest.Log
-	locktest.Open(t, testserver.PostgresURL(server.Address), first.Option())
-	locktest.Open(t, testserver.PostgresURL(server.Address)+"&search_path=other", second.Option())
-	if first.Has("search_path") || !second.Has("search_path") {
-		t.Error("only the second Locker should warn")
+func TestOpenLogsWhatWeakensTheGuarantees(t *testing.T) {
+	server := testserver.LocalPostgres(t)
+	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
+	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "session", 5).Address)
+	logs := func(url string, want ...string) {
+		t.Helper()
+		var log locktest.Log
+		locktest.Must(t, locktest.Open(t, url, log.Option()).Close())
+		for _, cure := range []string{"synchronous_standby_names", "fsync = on", "max_locks_per_transaction", "size its pool", "session mode", "search_path"} {
+			if log.Has(cure) != slices.Contains(want, cure) {
+				t.Errorf("%s: %q is logged: %t", url, cure, log.Has(cure))
+			}
+		}
 	}
+	logs(url, "synchronous_standby_names")
+	testserver.PostgresStandby(t, server)
+	logs(url)
+	logs(url+"&max_locks=100000", "max_locks_per_transaction")
+	logs(pooled+"&mode=row", "size its pool")
+	logs(pooled+"&pooler=session", "session mode")
+	exec(t, admin, "CREATE SCHEMA other")
+	exec(t, admin, "ALTER SYSTEM SET fsync = off")
+	exec(t, admin, "SELECT pg_reload_conf()")
+	shows(t, admin, "SHOW fsync", "off")
+	logs(url+"&search_path=other", "fsync = on", "search_path")
 }
 
 // The pool has one short-lived connection, which the holder needs for its own work.

@@ -16,6 +16,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/escape"
 	"github.com/distlock/distlock/internal/note"
 	"github.com/distlock/distlock/internal/quota"
 	"github.com/distlock/distlock/internal/result"
@@ -74,7 +75,7 @@ func connect(ctx context.Context, poolConfig *pgxpool.Config, chosen settings, c
 		client.ValidateConnect = refuseStandby
 	}
 	if client.RuntimeParams["application_name"] == "" {
-		client.RuntimeParams["application_name"] = "distlock:" + config.Prefix
+		client.RuntimeParams["application_name"] = "distlock:" + escape.Segment(config.Prefix)
 	}
 	if err := s.start(ctx); err != nil {
 		_ = s.Close(ctx)
@@ -85,7 +86,11 @@ func connect(ctx context.Context, poolConfig *pgxpool.Config, chosen settings, c
 
 // start proves that the server can keep locks, and keeps the connection for the first one.
 func (s *store) start(ctx context.Context) error {
-	first := s.newSession(!s.rowLocks)
+	use := forSharing
+	if s.rowLocks {
+		use = forOneClaim
+	}
+	first := s.newSession(use)
 	if err := first.await(ctx); err != nil {
 		return err
 	}
@@ -99,7 +104,7 @@ func (s *store) start(ctx context.Context) error {
 		return nil
 	}
 	// A transaction pooler gives this one the first one's backend, which it refuses.
-	second := s.newSession(false)
+	second := s.newSession(forOneClaim)
 	defer s.park(second)
 	return second.await(ctx)
 }
@@ -145,7 +150,7 @@ func (s *store) borrow() *session {
 			return last
 		}
 	}
-	return s.newSession(false)
+	return s.newSession(forOneClaim)
 }
 
 // park keeps a session that has no locks, until it is borrowed or closes itself.

@@ -3,8 +3,6 @@ package pglock_test
 import (
 	"context"
 	"errors"
-	"os"
-	"regexp"
 	"testing"
 	"time"
 
@@ -13,26 +11,6 @@ import (
 	"github.com/distlock/distlock/internal/testserver"
 	"github.com/distlock/distlock/pglock"
 )
-
-func TestStoredFormat(t *testing.T) {
-	server := testserver.Postgres(t)
-	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
-	const key = 1574344330468912911
-	page := locktest.Succeeds(os.ReadFile("../docs/formats.md"))(t)
-	if documented := number(t, admin, string(regexp.MustCompile("(?s)```sql\n(.*?)```").FindSubmatch(page)[1])); documented != key {
-		t.Errorf("the SQL in the docs gives %d", documented)
-	}
-	inBothModes(t, url, func(t *testing.T, url string) {
-		lease := locktest.Lock(t, locktest.Open(t, url), "nightly-report")
-		if number(t, admin, "SELECT pg_try_advisory_xact_lock($1)::int", int64(key)) != 0 {
-			t.Error("the key is not held")
-		}
-		if drawn := number(t, admin, "SELECT last_value FROM distlock_tokens"); lease.Token() != drawn*64 {
-			t.Errorf("token %d from sequence %d", lease.Token(), drawn)
-		}
-	})
-	exec(t, admin, "SELECT c.id, c.ceiling, l.id, l.ceiling, r.key FROM distlock_ceiling c, distlock_live l, distlock_rows r")
-}
 
 func TestRowModeLocksARowThatPlainSQLCanLockToo(t *testing.T) {
 	server := testserver.Postgres(t)

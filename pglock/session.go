@@ -17,9 +17,9 @@ import (
 // locks, and reads only during a query, so it would not hear of their loss. So
 // requests are written here, and replies.go reads.
 type session struct {
-	store  *store
-	shared bool
-	mark   int64 // of a shared session
+	store   *store
+	purpose purpose
+	mark    int64 // of a shared session
 
 	// These are set before ready is closed.
 	ready    chan struct{}
@@ -41,6 +41,15 @@ type session struct {
 	reader reader
 }
 
+// A purpose says how much a session must set up.
+type purpose int
+
+const (
+	forOneClaim purpose = iota
+	forSharing
+	forNotes
+)
+
 // An exchange is one request and its reply.
 type exchange struct {
 	sent time.Time
@@ -52,8 +61,8 @@ type exchange struct {
 	err     error
 }
 
-func (s *store) newSession(shared bool) *session {
-	started := &session{store: s, shared: shared, mark: int64(rand.Int32()), ready: make(chan struct{}), holders: map[*claim]struct{}{}}
+func (s *store) newSession(use purpose) *session {
+	started := &session{store: s, purpose: use, mark: int64(rand.Int32()), ready: make(chan struct{}), holders: map[*claim]struct{}{}}
 	if !s.tasks.Go(started.run) {
 		started.err = errClosed
 		close(started.ready)

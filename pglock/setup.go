@@ -48,8 +48,10 @@ func (s *session) connect() (_ *pgconn.PgConn, err error) {
 			return nil, fmt.Errorf("AfterConnect: %w", err)
 		}
 	}
-	if err := s.setUp(ctx, conn); err != nil {
-		return nil, err
+	if s.purpose != forNotes {
+		if err := s.setUp(ctx, conn); err != nil {
+			return nil, err
+		}
 	}
 	return conn.PgConn(), conn.PgConn().SyncConn(ctx)
 }
@@ -86,7 +88,7 @@ func (s *session) setUp(ctx context.Context, conn *pgx.Conn) error {
 		return err
 	}
 	if script := s.configure(version); script != "" {
-		if s.shared {
+		if s.purpose == forSharing {
 			script += fmt.Sprintf("; SELECT pg_advisory_lock_shared(%s, %d)", markClass, s.mark)
 		}
 		if _, err := conn.PgConn().Exec(ctx, script).ReadAll(); err != nil {
@@ -97,7 +99,9 @@ func (s *session) setUp(ctx context.Context, conn *pgx.Conn) error {
 		return nil
 	}
 	statements := advisoryStatements
-	if s.store.rowLocks {
+	if s.purpose == forSharing {
+		statements = sharedStatements
+	} else if s.store.rowLocks {
 		statements = rowStatements
 	}
 	pipeline := conn.PgConn().StartPipeline(ctx)

@@ -80,7 +80,7 @@ func (h *sharing) session(s *store) *sharedSession {
 	retired := h.current.retired
 	h.current.mu.Unlock()
 	if retired || h.current.failure() != nil || h.current.stalled() {
-		h.start(s, s.newSession(true))
+		h.start(s, s.newSession(forSharing))
 	}
 	return h.current
 }
@@ -202,13 +202,10 @@ func (h *sharedSession) eraseNotesOf(steps []*step) {
 			ids, entries = append(ids, next.erases.row.ID), append(entries, next.erases)
 		}
 	}
-	if ids != nil {
-		h.eraseOrRetire(ids, entries)
+	if ids == nil {
+		return
 	}
-}
-
-// eraseOrRetire sees to it that a note which stays is never taken for that of a later hold.
-func (h *sharedSession) eraseOrRetire(ids []string, entries []*entry) {
+	// A note that stays must never be taken for that of a later hold.
 	h.erase(ids, func(answer *exchange) {
 		h.mu.Lock()
 		defer h.mu.Unlock()

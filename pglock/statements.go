@@ -68,7 +68,8 @@ var (
 	// Through a pooler a connection outlives a crash, so it reads the ceiling again before each token.
 	readCeiling = statement{sql: `SELECT ` + liveCeiling}
 
-	advisoryStatements = []statement{ping, takeAndRelease, releaseKeys, takeKey, releaseKey, withReaders, releaseWithReaders, awaitKey, awaitReading, judgeReader, drawToken, unlockAll}
+	sharedStatements   = []statement{ping, takeAndRelease, releaseKeys, takeKey, releaseKey, withReaders, releaseWithReaders}
+	advisoryStatements = []statement{ping, awaitKey, awaitReading, judgeReader, drawToken, unlockAll}
 	rowStatements      = []statement{ping, begin, rollback, awaitKeyForRow, insertRow, takeRow, awaitRow, awaitKeyToReadRow, takeRowToRead, awaitRowToRead}
 )
 

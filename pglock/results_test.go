@@ -1,0 +1,48 @@
+package pglock_test
+
+import (
+	"context"
+	"testing"
+	"time"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+	"github.com/distlock/distlock/once"
+)
+
+func TestResults(t *testing.T) {
+	server := testserver.LocalPostgres(t, "synchronous_commit=off", "wal_writer_delay=10s")
+	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
+	gives := func(t *testing.T, locker *distlock.Locker, key, offered, want string) {
+		t.Helper()
+		got, err := once.Do(locktest.Within(t, locktest.Patience), locker, key, time.Hour, func(context.Context) ([]byte, error) { return []byte(offered), nil })
+		if err != nil || string(got) != want {
+			t.Fatalf("got %q, %v; want %q", got, err, want)
+		}
+	}
+
+	t.Run("AnyPrefixHasItsOwn", func(t *testing.T) {
+		for _, prefix := range []string{"", "\x00", "\xff'", "a"} {
+			gives(t, locktest.Open(t, url, distlock.WithPrefix(prefix)), "not a number", prefix, prefix)
+		}
+	})
+	t.Run("SweepClearsABacklog", func(t *testing.T) {
+		exec(t, admin, "INSERT INTO distlock_results SELECT 'retired', int4send(i), 1, now(), '=' FROM generate_series(1, 2500) AS i")
+		next, err := locktest.Open(t, url).Driver().Info().Results.Sweep(t.Context())
+		if left := number(t, admin, "SELECT count(*) FROM distlock_results"); err != nil || left != 4 || next > time.Hour || next < 50*time.Minute {
+			t.Errorf("%d are left, the next for %v: %v", left, next, err)
+		}
+	})
+	t.Run("DroppedTableIsMadeAgain", func(t *testing.T) {
+		locker := locktest.Open(t, url)
+		exec(t, admin, "DROP TABLE distlock_results")
+		gives(t, locker, "job", "first", "first")
+	})
+	t.Run("OutliveACrashWhateverTheServersCommitSetting", func(t *testing.T) {
+		locker := locktest.Open(t, url)
+		gives(t, locker, "charge", "first", "first")
+		server.Restart()
+		gives(t, locker, "charge", "again", "first")
+	})
+}

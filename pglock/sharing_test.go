@@ -1,0 +1,230 @@
+package pglock_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+)
+
+// A room counts who is inside one lock.
+type room struct {
+	mu              sync.Mutex
+	inside, entered [3]int // writers, readers, permits
+}
+
+func (r *room) visit(kind, most int) error {
+	r.mu.Lock()
+	r.inside[kind]++
+	r.entered[kind]++
+	inside := r.inside
+	r.mu.Unlock()
+	time.Sleep(3 * time.Millisecond) // work, which leaves room for an intruder
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.inside[kind]--
+	if inside[0]+inside[1]+inside[2] != inside[kind] || inside[kind] > most {
+		return fmt.Errorf("writers, readers and permits inside: %v", inside)
+	}
+	return nil
+}
+
+// mingle has writers, readers and permits wait, try and give up on one name.
+func mingle(t *testing.T, lockers []*distlock.Locker, name string) {
+	var (
+		shared  room
+		running sync.WaitGroup
+	)
+	ctx := locktest.Within(t, 2*locktest.Patience)
+	for seed := range 3 * len(lockers) {
+		locker, random := lockers[seed%len(lockers)], rand.New(rand.NewPCG(1, uint64(seed)))
+		rw, semaphore := locker.RWMutex(name), locker.Semaphore(name, 2)
+		ways := [3][2]lockFunc{{rw.Lock, rw.TryLock}, {rw.RLock, rw.TryRLock}, {semaphore.Lock, semaphore.TryLock}}
+		running.Go(func() {
+			for range 20 {
+				kind, manner := (random.IntN(5)+1)/2, random.IntN(6)
+				patience := locktest.Patience
+				if manner == 0 {
+					patience = time.Duration(random.IntN(20)) * time.Millisecond
+				}
+				waiting, cancel := context.WithTimeout(ctx, patience)
+				lease, err := ways[kind][manner/5](waiting)
+				cancel()
+				if err == nil {
+					err = errors.Join(shared.visit(kind, []int{1, 100, 2}[kind]), lease.Unlock(ctx))
+				} else if manner == 0 && errors.Is(err, context.DeadlineExceeded) || manner == 5 && errors.Is(err, distlock.ErrLocked) {
+					continue
+				}
+				if err != nil {
+					t.Error(err)
+					return
+				}
+			}
+		})
+	}
+	running.Wait()
+	if min(shared.entered[0], shared.entered[1], shared.entered[2]) < 10 {
+		t.Errorf("too few got in: %v", shared.entered)
+	}
+}
+
+func TestSharing(t *testing.T) {
+	server := testserver.LocalPostgres(t)
+	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
+	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 20).Address) + "&mode=row"
+	ofEachKind := func(t *testing.T) []*distlock.Locker {
+		return []*distlock.Locker{locktest.Open(t, url), locktest.Open(t, url), locktest.Open(t, url+"&mode=row"), locktest.Open(t, pooled)}
+	}
+	const unmarked = "SELECT count(*)::text FROM pg_locks WHERE locktype = 'advisory' AND classid <> 1835102827"
+
+	t.Run("KindsAndModesExcludeEachOtherAndLeaveNothing", func(t *testing.T) {
+		mingle(t, ofEachKind(t), "job")
+		shows(t, admin, unmarked, "0")
+	})
+
+	t.Run("SimultaneousTriesTakeEveryPermitAndNoMore", func(t *testing.T) {
+		lockers := ofEachKind(t)
+		for round := range 10 {
+			var tries []<-chan locktest.Outcome
+			for _, locker := range lockers {
+				tries = append(tries, start(t.Context(), locker.Semaphore("job", 1+round%3).TryLock))
+			}
+			if held := releaseWinners(t, tries, distlock.ErrLocked.Error()); held != 1+round%3 {
+				t.Fatalf("%d hold %d permits", held, 1+round%3)
+			}
+		}
+	})
+
+	t.Run("OneOfThoseWhoDisagreeAtOnceWins", func(t *testing.T) {
+		lockers := ofEachKind(t)
+		for range 10 {
+			var calls []<-chan locktest.Outcome
+			for i, locker := range lockers {
+				calls = append(calls, start(locktest.Within(t, locktest.Patience), locker.Semaphore("job", 5+i).Lock))
+			}
+			if held := releaseWinners(t, calls, "same number"); held != 1 {
+				t.Fatalf("%d hold", held)
+			}
+			shows(t, admin, unmarked, "0")
+		}
+	})
+
+	t.Run("ReadersAndPermitsTakeTurns", func(t *testing.T) {
+		lockers := ofEachKind(t)
+		lease := locktest.Succeeds(lockers[0].RWMutex("job").RLock(t.Context()))(t)
+		var waiters []<-chan locktest.Outcome
+		for i, lock := range []lockFunc{lockers[3].Semaphore("job", 9).Lock, lockers[0].RWMutex("job").RLock, lockers[1].Semaphore("job", 9).Lock, lockers[2].RWMutex("job").RLock} {
+			waiters = append(waiters, start(t.Context(), lock))
+			shows(t, admin, "SELECT count(*)::text FROM distlock_notes WHERE NOT held AND name = 'job'", fmt.Sprint(i+1))
+		}
+		for i, waiter := range waiters {
+			if line := inspect(t, lockers[0], "job"); len(line.Holders) != 1 || len(line.Waiters) != len(waiters)-i || line.Waiters[0].Permits != 9*((i+1)%2) {
+				t.Fatalf("before turn %d: %+v", i, line)
+			}
+			locktest.Must(t, lease.Unlock(t.Context()))
+			lease = locktest.Granted(t, waiter, locktest.Patience)
+		}
+	})
+
+	t.Run("CancelledStatementLeavesNoGateBehindAPooler", func(t *testing.T) {
+		locktest.Succeeds(locktest.Open(t, url).Semaphore("job", 1).Lock(t.Context()))(t)
+		waiting, giveUp := context.WithCancel(t.Context())
+		defer giveUp()
+		start(waiting, locktest.Open(t, pooled).Semaphore("job", 1).Lock)
+		const gate = " FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 2 AND mode = 'ExclusiveLock'"
+		for range 3 {
+			shows(t, admin, "SELECT wait_event FROM pg_stat_activity WHERE pid IN (SELECT pid"+gate+") AND wait_event IS NOT NULL", "PgSleep")
+			exec(t, admin, "SELECT pg_cancel_backend(pid)"+gate)
+		}
+		giveUp()
+		awaitClaims(t, admin, "job", 1)
+		shows(t, admin, "SELECT count(*)::text"+gate, "0")
+	})
+
+	t.Run("ManyReadersShareOneConnection", func(t *testing.T) {
+		readers, writer := locktest.Open(t, url+"&max_conns=1"), locktest.Open(t, url)
+		var (
+			running sync.WaitGroup
+			writing [3]atomic.Bool
+		)
+		for i := range 60 {
+			running.Go(func() {
+				lock, writes := readers.RWMutex(fmt.Sprint(i%3)).RLock, i < 3
+				if writes {
+					lock = writer.Mutex(fmt.Sprint(i)).Lock
+				}
+				for range 5 {
+					lease, err := lock(locktest.Within(t, locktest.Patience))
+					if err != nil {
+						t.Error(err)
+						return
+					}
+					writing[i%3].CompareAndSwap(false, writes)
+					time.Sleep(time.Duration(i%7) * time.Millisecond) // work, so that readers come and go in one batch
+					if writing[i%3].CompareAndSwap(true, !writes) && !writes {
+						t.Error("a reader is inside with a writer")
+					}
+					if err := lease.Unlock(t.Context()); err != nil {
+						t.Error(err)
+					}
+				}
+			})
+		}
+		running.Wait()
+		shows(t, admin, unmarked, "0")
+		if _, err := readers.Semaphore("job", 2).Lock(t.Context()); err == nil || !strings.Contains(err.Error(), "max_conns") {
+			t.Errorf("a permit with no connection to have: %v", err)
+		}
+	})
+
+	t.Run("RowThatPlainSQLHasLockedKeepsThemOut", func(t *testing.T) {
+		locker := locktest.Open(t, url+"&mode=row&prefix=")
+		exec(t, admin, "INSERT INTO distlock_rows VALUES (-42)")
+		rw, semaphore := locker.RWMutex("-42"), locker.Semaphore("-42", 2)
+		for _, way := range [][2]lockFunc{{rw.TryRLock, rw.RLock}, {semaphore.TryLock, semaphore.Lock}} {
+			tx := locktest.Succeeds(admin.Begin(t.Context()))(t)
+			defer func() { _ = tx.Rollback(context.Background()) }()
+			locktest.Succeeds(tx.Exec(t.Context(), "SELECT FROM distlock_rows FOR UPDATE"))(t)
+			if _, err := way[0](t.Context()); !errors.Is(err, distlock.ErrLocked) {
+				t.Fatal(err)
+			}
+			waiter := start(t.Context(), way[1])
+			locktest.Eventually(t, "it shows as a waiter", func() bool {
+				line := inspect(t, locker, "-42")
+				return len(line.Waiters) == 1 && line.Waiters[0].PID != 0
+			})
+			locktest.Must(t, tx.Commit(t.Context()))
+			lease := locktest.Granted(t, waiter, locktest.Patience)
+			if _, err := admin.Exec(t.Context(), "SELECT FROM distlock_rows FOR UPDATE NOWAIT"); err == nil {
+				t.Error("the row is not locked")
+			}
+			locktest.Must(t, lease.Unlock(t.Context()))
+		}
+	})
+}
+
+// releaseWinners counts the calls that got a lease. The errors of the others must mention refusal.
+func releaseWinners(t *testing.T, calls []<-chan locktest.Outcome, refusal string) int {
+	t.Helper()
+	var leases []*distlock.Lease
+	for _, call := range calls {
+		if got := <-call; got.Err == nil {
+			leases = append(leases, got.Lease)
+		} else if !strings.Contains(got.Err.Error(), refusal) {
+			t.Fatal(got.Err)
+		}
+	}
+	for _, lease := range leases {
+		locktest.Must(t, lease.Unlock(t.Context()))
+	}
+	return len(leases)
+}
