@@ -78,7 +78,10 @@ var fairAndQuiet = property{"FairAndQuiet", []check{
 		a, b := s.openPatient(), s.openPatient()
 		lease := s.lock(a, name)
 		waiter := s.queue(b, 2)
-		s.lasts(lease, prompt/2) // it may still be setting up its watch
+		s.lasts(lease, prompt/2)     // it may still be setting up its watch
+		if s.guarantees.Inspection { // or telling the store who it is
+			s.line(a, func(line distlock.Line) bool { return len(line.Waiters) == 1 && line.Waiters[0].PID != 0 })
+		}
 		before := b.link.Requests()
 		for range 100 {
 			s.start(s.Context(), b)
