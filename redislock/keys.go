@@ -3,14 +3,11 @@ package redislock
 import (
 	"errors"
 	"fmt"
-	"strconv"
 	"strings"
-	"sync"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/redisslot"
 )
-
-const slots = 16384
 
 // A layout names the keys. It is a stored format.
 //
@@ -69,41 +66,10 @@ func (l layout) keys(request driver.Request) (keys, error) {
 	// One server needs no slots, and so has one counter.
 	side := l.sides + "0}:"
 	if l.clustered {
-		side = l.sides + strconv.Itoa(int(slotTags()[slot(hold)])) + "}:"
+		side = l.sides + redisslot.Tag(hold) + "}:"
 	}
 	return keys{
 		hold: hold, sharers: side + "sharers:" + hold, queue: side + "queue:" + hold, waiters: side + "waiters:" + hold,
 		withdrawn: side + "withdrawn:" + request.ID, counter: side + "sequence",
 	}, nil
-}
-
-// slotTags has, for each slot, the least number that hashes to it. A name may
-// have braces anywhere, so it cannot serve as a tag itself.
-var slotTags = sync.OnceValue(func() *[slots]int32 {
-	var tags [slots]int32
-	seen := make([]bool, slots)
-	for number, found := int32(0), 0; found < slots; number++ {
-		if s := slot(strconv.Itoa(int(number))); !seen[s] {
-			tags[s], seen[s] = number, true
-			found++
-		}
-	}
-	return &tags
-})
-
-// slot is Redis Cluster's hash: the CRC-16/XMODEM of a key's tag, or of the whole key.
-func slot(key string) uint16 {
-	if _, rest, opened := strings.Cut(key, "{"); opened {
-		if tag, _, closed := strings.Cut(rest, "}"); closed && tag != "" {
-			key = tag
-		}
-	}
-	var crc uint16
-	for i := range len(key) {
-		crc ^= uint16(key[i]) << 8
-		for range 8 {
-			crc = crc<<1 ^ 0x1021*(crc>>15)
-		}
-	}
-	return crc % slots
 }
