@@ -15,6 +15,7 @@ func TestEachPackageLinksOnlyItsOwnClient(t *testing.T) {
 	for pkg, own := range map[string]string{
 		"": "", "/driver": "", "/conformance": "", "/memlock": "", "/filelock": "gofrs/flock",
 		"/redislock": "redis/go-redis", "/etcdlock": "go.etcd.io", "/zklock": "go-zookeeper", "/pglock": "jackc/pgx",
+		"/fence": "", "/fence/pgxfence": "jackc/pgx", "/fence/redisfence": "redis/go-redis",
 	} {
 		listed := locktest.Succeeds(exec.Command("go", "list", "-deps", "-f", "{{with .Module}}{{if not .Main}}{{.Path}}{{end}}{{end}}", module+pkg).Output())(t)
 		if own == "" && len(listed) > 0 {

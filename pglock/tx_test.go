@@ -39,6 +39,7 @@ func TestLockTx(t *testing.T) {
 		t.Run(way+"/KeepsACounterRight", s.keepsACounterRight)
 		t.Run(way+"/LeavesNothingWhenCancelled", s.leavesNothingWhenCancelled)
 	}
+	t.Run("ExcludesReadersAndPermits", plain.excludesReadersAndPermits)
 	t.Run("FollowsTheLockersKeys", plain.followsTheLockersKeys)
 	t.Run("WhatEachIsolationLevelSees", plain.whatEachIsolationLevelSees)
 	t.Run("EndsWithItsSavepoint", plain.endsWithItsSavepoint)
@@ -114,6 +115,19 @@ func (s txScene) excludesLeases(t *testing.T) {
 		awaitClaims(t, s.direct, "job", 2)
 		locktest.Must(t, tx.Commit(ctx))
 		locktest.Must(t, locktest.Granted(t, next, locktest.Patience).Unlock(ctx))
+	}
+}
+
+func (s txScene) excludesReadersAndPermits(t *testing.T) {
+	ctx := locktest.Within(t, locktest.Patience)
+	for _, try := range []func(context.Context) (*distlock.Lease, error){s.locker.RWMutex("shared").TryRLock, s.locker.Semaphore("shared", 2).TryLock} {
+		lease, tx := locktest.Succeeds(try(ctx))(t), s.begin(t, pgx.ReadCommitted)
+		wantLocked(t, pglock.TryLockTx(ctx, s.locker, tx, "shared"))
+		locktest.Must(t, lease.Unlock(ctx))
+		locktest.Must(t, pglock.LockTx(ctx, s.locker, tx, "shared"))
+		_, err := try(ctx)
+		wantLocked(t, err)
+		locktest.Must(t, tx.Commit(ctx))
 	}
 }
 
