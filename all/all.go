@@ -8,6 +8,7 @@ import (
 	// Each registers its schemes.
 	_ "github.com/distlock/distlock/etcdlock"
 	_ "github.com/distlock/distlock/filelock"
+	_ "github.com/distlock/distlock/memcachelock"
 	_ "github.com/distlock/distlock/memlock"
 	_ "github.com/distlock/distlock/mysqllock"
 	_ "github.com/distlock/distlock/pglock"

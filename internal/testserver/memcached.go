@@ -2,15 +2,15 @@ package testserver
 
 import (
 	"fmt"
+	"net"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 )
 
-// Memcached starts one server. arguments are like "--disable-evictions".
-func Memcached(t testing.TB, arguments ...string) *Server {
-	t.Helper()
-	port := reservePort(t)
-	return start(t, description{
+func describeMemcached(port int, arguments ...string) description {
+	return description{
 		product: "memcached", installed: "memcached", user: "memcache", port: port,
 		command: func(_, bind string) []string {
 			return append(words("memcached --listen=%s --port=%d --threads=2", bind, port), arguments...)
@@ -22,7 +22,43 @@ func Memcached(t testing.TB, arguments ...string) *Server {
 			}
 			return err
 		},
-	})
+	}
+}
+
+// Memcached starts one server. arguments are like "--disable-evictions".
+func Memcached(t testing.TB, arguments ...string) *Server {
+	t.Helper()
+	return start(t, describeMemcached(reservePort(t), arguments...))
+}
+
+// MemcachedWithLogin starts a server that has one user.
+func MemcachedWithLogin(t testing.TB, user, password string) *Server {
+	t.Helper()
+	users := filepath.Join(sharedTempDir(t), "users")
+	if err := os.WriteFile(users, []byte(user+":"+password+"\n"), 0o644); err != nil {
+		t.Fatal(err)
+	}
+	return startGuardedMemcached(t, "--auth-file="+users)
+}
+
+// MemcachedTLS starts a server that speaks only TLS.
+func MemcachedTLS(t testing.TB, certs Certificates) *Server {
+	t.Helper()
+	return startGuardedMemcached(t, "--enable-ssl", "--extended=ssl_chain_cert="+certs.Cert+",ssl_key="+certs.Key)
+}
+
+// startGuardedMemcached waits only for the port, since this server tells a stranger nothing.
+func startGuardedMemcached(t testing.TB, arguments ...string) *Server {
+	t.Helper()
+	d := describeMemcached(reservePort(t), arguments...)
+	d.local, d.ready = true, func(address string) error {
+		conn, err := net.Dial("tcp", address)
+		if err != nil {
+			return err
+		}
+		return conn.Close()
+	}
+	return start(t, d)
 }
 
 // MemcachedAsk returns the reply to one command.

@@ -1,0 +1,62 @@
+package harness
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/url"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/bradfitz/gomemcache/memcache"
+
+	"github.com/distlock/distlock/conformance"
+)
+
+// Memcached opens the server at address, and looks into it.
+func Memcached(address string) conformance.Harness {
+	var crawler sync.Mutex // the server has one
+	return conformance.Harness{
+		URL: "memcached://" + address + "?",
+		TTL: TTL + time.Second, // a second less is relied on
+		Stored: func(ctx context.Context, prefix string) (int, error) {
+			crawler.Lock()
+			defer crawler.Unlock()
+			for {
+				if stored, busy, err := countMemcachedKeys(ctx, address, prefix+":"); !busy {
+					return stored, err
+				}
+			}
+		},
+		Drop: func(_ context.Context, prefix, name string) error {
+			client := memcache.New(address)
+			defer func() { _ = client.Close() }()
+			return client.Delete(prefix + ":" + name)
+		},
+	}
+}
+
+func countMemcachedKeys(ctx context.Context, address, prefix string) (count int, busy bool, err error) {
+	conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
+	if err != nil {
+		return 0, false, err
+	}
+	defer func() { _ = conn.Close() }()
+	_ = conn.SetDeadline(time.Now().Add(10 * time.Second))
+	if _, err := io.WriteString(conn, "lru_crawler metadump hash\r\n"); err != nil {
+		return 0, false, err
+	}
+	lines := bufio.NewScanner(conn)
+	for lines.Scan() && strings.HasPrefix(lines.Text(), "key=") {
+		if strings.HasPrefix(lines.Text(), "key="+url.QueryEscape(prefix)) {
+			count++
+		}
+	}
+	if lines.Text() != "END" {
+		err = fmt.Errorf("the list of keys ends with %q", lines.Text())
+	}
+	return count, strings.HasPrefix(lines.Text(), "BUSY"), err
+}

@@ -1,0 +1,142 @@
+package memcachelock
+
+import (
+	"context"
+	"errors"
+	"math/rand/v2"
+	"time"
+
+	"github.com/bradfitz/gomemcache/memcache"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/tasks"
+)
+
+const (
+	// vacant is the value of a lock that anyone may take. It is a stored format.
+	//
+	// An "add" of the claim itself could arrive after its own withdrawal, and hold
+	// for a TTL. So only this is added, and a claim replaces it by "cas", which
+	// any later change to the item makes void.
+	vacant         = "distlock:vacant"
+	vacantLifetime = 4
+
+	// expired is the lifetime that turns "cas" into a conditional delete.
+	expired = -1
+
+	poll = 100 * time.Millisecond
+)
+
+type claim struct {
+	store      *store
+	key, value string
+	granted    bool // Try has reported a hold
+
+	// turn is held by the latest Try or Release, which may outlast its caller. It guards the rest.
+	turn    chan struct{}
+	refused bool // the last look found another holder
+	offered bool // value may be in the store, or on its way
+}
+
+// run gives the client, which knows no contexts, a goroutine of its own.
+func run[T any](ctx context.Context, c *claim, work func() (T, error)) (T, error) {
+	return tasks.Await(ctx, &c.store.tasks, func() (none T, _ error) {
+		for _, room := range []chan struct{}{c.turn, c.store.calls} {
+			select {
+			case room <- struct{}{}:
+				defer func() { <-room }()
+			case <-ctx.Done():
+				return none, ctx.Err()
+			}
+		}
+		value, err := work()
+		return value, c.store.explain(err)
+	})
+}
+
+func (c *claim) Try(ctx context.Context, _ bool) (driver.Status, error) {
+	status, err := run(ctx, c, func() (driver.Status, error) {
+		for ctx.Err() == nil {
+			if status, err := c.take(ctx); !overtaken(err) {
+				return status, err
+			}
+		}
+		return driver.Status{}, ctx.Err()
+	})
+	c.granted = status.Held
+	return status, err
+}
+
+func (c *claim) take(ctx context.Context) (driver.Status, error) {
+	s := c.store
+	if !c.refused {
+		err := s.client.Add(&memcache.Item{Key: c.key, Value: []byte(vacant), Expiration: vacantLifetime})
+		if err != nil && !errors.Is(err, memcache.ErrNotStored) {
+			return driver.Status{}, err
+		}
+	}
+	item, err := s.client.Get(c.key)
+	if c.refused = err == nil && !c.mayReplace(item); c.refused {
+		return driver.Status{Recheck: poll/2 + rand.N(poll)}, nil
+	}
+	// For a caller that has left, a hold would only be in the way.
+	if err = errors.Join(err, ctx.Err()); err != nil {
+		return driver.Status{}, err
+	}
+	c.offered = true
+	expires, err := c.replace(item, s.lifetime)
+	return driver.Status{Held: err == nil, Expires: expires}, err
+}
+
+func (c *claim) mayReplace(item *memcache.Item) bool {
+	return string(item.Value) == vacant || string(item.Value) == c.value
+}
+
+// replace stores the claim if item has not changed since it was read.
+func (c *claim) replace(item *memcache.Item, lifetime int32) (expires time.Time, err error) {
+	expires = time.Now().Add(c.store.ttl)
+	return expires, c.store.client.CompareAndSwap(&memcache.Item{Key: c.key, Value: []byte(c.value), Expiration: lifetime, CasID: item.CasID})
+}
+
+// overtaken reports that the item changed between two requests, so it must be read again.
+func overtaken(err error) bool {
+	return errors.Is(err, memcache.ErrCacheMiss) || errors.Is(err, memcache.ErrCASConflict) || errors.Is(err, memcache.ErrNotStored)
+}
+
+// prolong gives the claim's hold a new lifetime, or returns ErrLost.
+func (c *claim) prolong(ctx context.Context, lifetime int32) (time.Time, error) {
+	for ctx.Err() == nil {
+		item, err := c.store.client.Get(c.key)
+		if errors.Is(err, memcache.ErrCacheMiss) {
+			return time.Time{}, driver.ErrLost
+		} else if err != nil {
+			return time.Time{}, err
+		}
+		// A release also removes a vacant item, in which an offer that is on its way could still land.
+		held := string(item.Value) == c.value
+		if !held && (lifetime != expired || !c.mayReplace(item)) {
+			return time.Time{}, driver.ErrLost
+		}
+		expires, err := c.replace(item, lifetime)
+		if err == nil && !held {
+			err = driver.ErrLost
+		}
+		if !overtaken(err) {
+			return expires, err
+		}
+	}
+	return time.Time{}, ctx.Err()
+}
+
+func (c *claim) Release(ctx context.Context) error {
+	_, err := run(ctx, c, func() (time.Time, error) {
+		if !c.offered {
+			return time.Time{}, nil
+		}
+		return c.prolong(ctx, expired)
+	})
+	if errors.Is(err, driver.ErrLost) && !c.granted {
+		return nil
+	}
+	return err
+}

@@ -1,0 +1,56 @@
+package memcachelock
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/bradfitz/gomemcache/memcache"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/lockurl"
+)
+
+func init() {
+	distlock.Register("memcached", open)
+	distlock.Register("memcache", open)
+}
+
+func open(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
+	params := target.Params
+	if len(target.Hosts) > 1 {
+		return nil, errors.New("several hosts are given, and Lockers whose lists differ would not exclude each other: give one, or pass your own client to memcachelock.New")
+	}
+	if strings.Trim(target.Path, "/") != "" {
+		return nil, errors.New("the URL has a path, and Memcached has no databases: use prefix= to set locks apart")
+	}
+	user, password := lockurl.TakeCredentials(target)
+	choices := []string{"false", "true"}
+	if slices.ContainsFunc(lockurl.TLSParams, params.Has) {
+		choices = choices[1:]
+	}
+	secure, choiceErr := lockurl.TakeChoice(params, "tls", choices...)
+	tlsConfig, tlsErr := lockurl.TakeTLS(params, secure != "false", "")
+	if err := cmp.Or(choiceErr, tlsErr, lockurl.RefuseRest(params, append([]string{"username", "password", "tls"}, lockurl.TLSParams...)...)); err != nil {
+		return nil, err
+	}
+
+	conns := dialer.New(config.Dial)
+	at := server{address: lockurl.Addresses(target.Hosts, "11211")[0], dial: dialer.WithTLS(conns.Dial, tlsConfig), user: user, password: password}
+	s := &store{client: memcache.NewFromSelector(at), conns: conns}
+	s.client.DialContext, s.client.Timeout, s.client.MaxIdleConns = at.connect, max(config.Timeout, 2*time.Second), callLimit+renewers
+	err := s.start(ctx, config)
+	if err == nil {
+		err = s.examine(ctx, at, config.Logger)
+	}
+	if err != nil {
+		_ = s.Close(ctx)
+		return nil, err
+	}
+	return s, nil
+}
