@@ -32,8 +32,8 @@ func (s *store) makePools(client *mysql.Config) error {
 	s.conns = dialer.New(dial)
 	client.Logger = slog.NewLogLogger(s.config.Logger.Handler(), slog.LevelDebug)
 	client.MultiStatements = true // names and values go in as hex, so none can end a statement
-	client.Timeout = cmp.Or(client.Timeout, max(s.config.Timeout, 3*time.Second))
-	s.connectTimeout = client.Timeout
+	s.connectTimeout = max(client.Timeout, s.config.Timeout, 3*time.Second)
+	client.Timeout = cmp.Or(client.Timeout, s.connectTimeout)
 	err := client.Apply(
 		mysql.AddParam("autocommit", "1"),
 		mysql.AddParam("completion_type", "'NO_CHAIN'"),

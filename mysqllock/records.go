@@ -76,7 +76,7 @@ func (s *store) cancelTidy() (wasPlanned bool) {
 // tidyAtLast does not keep Close waiting through an outage: the next Locker tidies too.
 func (s *store) tidyAtLast(ctx context.Context) {
 	if s.cancelTidy() {
-		ctx, cancel := context.WithTimeout(ctx, 500*time.Millisecond)
+		ctx, cancel := context.WithTimeout(ctx, time.Second)
 		defer cancel()
 		_ = s.tidy(ctx)
 	}

@@ -1,0 +1,91 @@
+package mysqllock_test
+
+import (
+	"database/sql"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/go-sql-driver/mysql"
+
+	"github.com/distlock/distlock/internal/harness"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+)
+
+// A database is a store of its own, and a superuser's way into it.
+type database struct {
+	*testing.T
+	server    *testserver.Server
+	name, url string
+	admin     *sql.DB
+}
+
+func newDatabase(t *testing.T, server *testserver.Server) database {
+	name := strings.ToLower(t.Name()[strings.LastIndexByte(t.Name(), '/')+1:]) + "_" + testserver.UnusedPort(t)
+	locktest.Succeeds(testserver.MySQLDB(t, server).Exec("CREATE DATABASE " + name))(t)
+	config := testserver.MySQLConfig(server.Address)
+	config.DBName, config.MultiStatements, config.Params = name, true, map[string]string{"wait_timeout": "600", "max_statement_time": "0"}
+	admin := sql.OpenDB(locktest.Succeeds(mysql.NewConnector(config))(t))
+	t.Cleanup(func() { _ = admin.Close() })
+	return database{t, server, name, "mysql://root@" + server.Address + "/" + name + "?tls=false", admin}
+}
+
+// sideBySide gives each test a database on one server, whose start is what takes time.
+func sideBySide(t *testing.T, server *testserver.Server, tests map[string]func(database)) {
+	var running sync.WaitGroup
+	defer running.Wait()
+	for name, test := range tests {
+		running.Go(func() { t.Run(name, func(t *testing.T) { test(newDatabase(t, server)) }) })
+	}
+}
+
+func inBothModes(test func(database)) func(database) {
+	return func(d database) {
+		inMode := func(mode string) func(database) {
+			return func(d database) { d.url += "&mode=" + mode; test(d) }
+		}
+		sideBySide(d.T, d.server, map[string]func(database){"named": inMode("named"), "row": inMode("row")})
+	}
+}
+
+func (d database) exec(script string) {
+	d.Helper()
+	locktest.Succeeds(d.admin.ExecContext(d.Context(), script))(d)
+}
+
+// value returns the one value that a query gives.
+func (d database) value(query string) string {
+	d.Helper()
+	var value sql.NullString
+	locktest.Must(d, d.admin.QueryRowContext(d.Context(), query).Scan(&value))
+	if !value.Valid {
+		return "NULL"
+	}
+	return value.String
+}
+
+func (d database) expect(query, want string) {
+	d.Helper()
+	if got := d.value(query); got != want {
+		d.Errorf("%s\ngives %q, want %q", query, got, want)
+	}
+}
+
+func (d database) awaitClaims(name string, want int) {
+	d.Helper()
+	locktest.Claims(d, harness.MySQL(d.url, d.admin).Claims, name, want)
+}
+
+// plainSession returns a connection that keeps its state.
+func (d database) plainSession() func(statement string) error {
+	conn := locktest.Succeeds(d.admin.Conn(d.Context()))(d)
+	d.Cleanup(func() { _ = conn.Close() })
+	return func(statement string) error {
+		_, err := conn.ExecContext(d.Context(), statement)
+		return err
+	}
+}
+
+// jobKey is the key of the name "job", as docs/formats.md gives it.
+const jobKey = `SHA2(CONCAT_WS(0x00, 'lock', DATABASE(), 'distlock', 'job'), 256)`

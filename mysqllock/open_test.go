@@ -1,0 +1,171 @@
+package mysqllock_test
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+	"github.com/distlock/distlock/mysqllock"
+	"github.com/distlock/distlock/once"
+)
+
+func TestOpen(t *testing.T) {
+	t.Parallel()
+	certs := testserver.NewCertificates(t)
+	sideBySide(t, testserver.MySQLTLS(t, certs), map[string]func(database){
+		"SaysWhatIsWrong":                 openSaysWhatIsWrong,
+		"URLsAsPeopleTypeThem":            urlsAsPeopleTypeThem,
+		"ManyStartTogether":               manyStartTogether,
+		"NewIsApartFromYourPool":          newIsApartFromYourPool,
+		"LimitedUserFollowsTheAdvice":     inBothModes(limitedUserFollowsTheAdvice),
+		"TLSIsUsedAndVerifiedAsRequested": func(d database) { tlsIsUsedAndVerifiedAsRequested(d, certs) },
+	})
+}
+
+func openSaysWhatIsWrong(d database) {
+	d.exec("CREATE USER wrong IDENTIFIED BY 'another'")
+	at := "mysql://wrong:" + locktest.Secret + "@" + d.server.Address
+	url := at + "/test?"
+	for bad, words := range map[string][]string{
+		url:                                  {"check the user"},
+		url + "mdoe=row":                     {"mdoe", "spelling", "mode"},
+		url + "mode=advisory":                {"named or row"},
+		url + "max_conns=0":                  {"1 or more"},
+		url + "timeout=5":                    {"timeout", "no unit"},
+		url + "tls=yes":                      {"skip-verify"},
+		url + "tls=true&ssl-mode=DISABLED":   {"disagree"},
+		url + "tls=skip-verify&tls_ca=a.pem": {"tls=true"},
+		url + "socket=/run/my.sock":          {"host and a socket"},
+		at:                                   {"/DATABASE"},
+		at + ",127.0.0.1:1/test":             {"several hosts", "primary"},
+		"mysql://root@" + d.server.Address + "/shop":                               {"shop", "database's name"},
+		"mysql://wrong:" + locktest.Secret + "@tcp(" + d.server.Address + ")/test": {"HOST:PORT"},
+	} {
+		if err := locktest.OpenFails(d, bad, words...); errors.Is(err, distlock.ErrUnavailable) {
+			d.Errorf("a mistake is reported as an outage: %v", err)
+		}
+	}
+	if err := locktest.OpenFails(d, "mysql://app:"+locktest.Secret+"@"+testserver.UnusedAddress(d)+"/test", "is running"); !errors.Is(err, distlock.ErrUnavailable) {
+		d.Errorf("nobody listens: %v", err)
+	}
+}
+
+func urlsAsPeopleTypeThem(d database) {
+	d.exec(`CREATE USER 'o''neil' IDENTIFIED BY 'p@ss w/rd'; GRANT ALL ON ` + d.name + `.* TO 'o''neil'`)
+	at := d.server.Address + "/" + d.name
+	locktest.Lock(d, locktest.Open(d, d.url), "job")
+	for _, url := range []string{
+		" MariaDB://root@" + at + "/?SSL-Mode=Disabled&Mode=ROW&TTL=5 seconds\n",
+		"mysql://o'neil:p%40ss%20w%2Frd@" + at + "?parseTime=True&loc=Local&charset=utf8mb4&timeout=10s",
+		"mysql://" + at + "?user=o'neil&password=p%40ss%20w%2Frd",
+		"mysql://root@/" + d.name + "?socket=" + d.value("SELECT @@socket"),
+	} {
+		locktest.Refused(d, locktest.Open(d, url), "job")
+	}
+}
+
+func tlsIsUsedAndVerifiedAsRequested(d database, certs testserver.Certificates) {
+	d.exec("CREATE USER secure REQUIRE SSL; CREATE USER certified REQUIRE X509; GRANT ALL ON " + d.name + ".* TO secure, certified")
+	at := "@" + d.server.Address + "/" + d.name + "?"
+	for _, url := range []string{"secure" + at, "secure" + at + "ssl-mode=REQUIRED", "certified" + at + certs.Params()} {
+		locktest.Cycle(d, locktest.Open(d, "mysql://"+url), "job")
+	}
+	for url, word := range map[string]string{
+		"secure" + at + "tls=false":                           "needs TLS",
+		"secure" + at + "tls=true":                            "tls_ca",
+		"secure" + at + "ssl-mode=VERIFY_IDENTITY":            "tls_ca",
+		"secure" + at + certs.Params() + "&tls_server_name=a": "host name",
+	} {
+		if err := locktest.OpenFails(d, "mysql://"+url, word); errors.Is(err, distlock.ErrUnavailable) {
+			d.Errorf("a mistake is reported as an outage: %v", err)
+		}
+	}
+}
+
+func manyStartTogether(d database) {
+	var starting sync.WaitGroup
+	defer starting.Wait()
+	for range 12 {
+		starting.Go(func() {
+			locker, err := distlock.Open(d.Context(), d.url)
+			if err == nil {
+				err = errors.Join(locker.Do(d.Context(), "job", func(context.Context) error { return nil }), locker.Close())
+			}
+			if err != nil {
+				d.Error(err)
+			}
+		})
+	}
+}
+
+func limitedUserFollowsTheAdvice(d database) {
+	user := d.name
+	d.exec("CREATE USER " + user + " IDENTIFIED BY '" + locktest.Secret + "'; CREATE TABLE orders (id INT); GRANT SELECT ON orders TO " + user)
+	url := strings.Replace(d.url, "root", user+":"+locktest.Secret, 1)
+	_, advice, _ := strings.Cut(locktest.OpenFails(d, url, "CREATE TABLE", "GRANT").Error(), ":\n")
+	d.exec(strings.ReplaceAll(advice, "the_user", user))
+
+	a, b := locktest.Open(d, url), locktest.Open(d, url)
+	lease := locktest.Lock(d, a, "job")
+	waiter := locktest.Start(d.Context(), b, "job")
+	d.awaitClaims("job", 2)
+	locktest.Must(d, b.Break(d.Context(), locktest.Succeeds(b.Inspect(d.Context(), "job"))(d).Holders[0]))
+	locktest.Lost(d, lease, locktest.Patience)
+	locktest.Granted(d, waiter, locktest.Patience)
+	locktest.Succeeds(once.Do(d.Context(), a, "key", time.Millisecond, func(context.Context) ([]byte, error) { return nil, nil }))(d)
+	locktest.Eventually(d, "the result is removed", func() bool { return d.value("SELECT COUNT(*) FROM distlock_results") == "0" })
+	locktest.Must(d, errors.Join(a.Close(), b.Close()))
+	d.expect("SELECT COUNT(*) FROM distlock_claims", "0")
+
+	locktest.Lock(d, locktest.Open(d, d.url), "root's")
+	operator := locktest.Open(d, url)
+	err := operator.Break(d.Context(), locktest.Succeeds(operator.Inspect(d.Context(), "root's"))(d).Holders[0])
+	if err == nil || !strings.Contains(err.Error(), "CONNECTION ADMIN") {
+		d.Errorf("Break of another user's lock: %v", err)
+	}
+	d.exec("REVOKE UPDATE ON distlock_sequence FROM " + user)
+	if _, err := operator.Mutex("job").Lock(locktest.Within(d, locktest.Patience)); err == nil || !strings.Contains(err.Error(), "GRANT") || errors.Is(err, distlock.ErrUnavailable) {
+		d.Errorf("Lock without a right: %v", err)
+	}
+	d.awaitClaims("job", 0)
+}
+
+// The application's settings would each break a lock, and its pool keeps no connection.
+func newIsApartFromYourPool(d database) {
+	dsn := "root@tcp(" + d.server.Address + ")/" + d.name + "?autocommit=0&readTimeout=1ms&wait_timeout=1&sql_mode='ORACLE'&completion_type='CHAIN'&charset=latin1"
+	locker, other := locktest.Succeeds(fromDSN(d.Context(), dsn))(d), locktest.Open(d, d.url)
+	defer func() { _ = locker.Close() }()
+	d.admin.SetMaxIdleConns(0)
+	for turn := range 10 {
+		lease := locktest.Lock(d, locker, "job")
+		if turn == 0 {
+			locktest.Lasts(d, lease, 2*time.Second)
+		}
+		locktest.Refused(d, other, "job")
+		locktest.Must(d, lease.Unlock(d.Context()))
+		d.expect("SELECT IS_FREE_LOCK("+jobKey+")", "1")
+	}
+
+	config := testserver.MySQLConfig(d.server.Address)
+	before := config.FormatDSN()
+	locktest.Must(d, locktest.Succeeds(mysqllock.New(d.Context(), config, mysqllock.WithRowLocks()))(d).Close())
+	if config.FormatDSN() != before || config.DialFunc != nil {
+		d.Errorf("the configuration was changed to %s", config.FormatDSN())
+	}
+	if _, err := mysqllock.New(d.Context(), config, mysqllock.WithMaxConns(0)); err == nil {
+		d.Error("a cap of 0 was accepted")
+	}
+	config.Net = "registered"
+	if _, err := mysqllock.New(d.Context(), config); err == nil || !strings.Contains(err.Error(), "DialFunc") {
+		d.Errorf("a registered network: %v", err)
+	}
+	if _, err := mysqllock.New(d.Context(), nil); err == nil {
+		d.Error("a nil configuration was accepted")
+	}
+}

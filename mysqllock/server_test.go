@@ -1,0 +1,153 @@
+package mysqllock_test
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+	"github.com/distlock/distlock/once"
+)
+
+// Each of these changes the whole server, so they take turns.
+func TestServer(t *testing.T) {
+	t.Parallel()
+	server := testserver.MySQL(t, "log_bin=binlog", "sync_binlog=1")
+	for name, test := range map[string]func(database){
+		"WhatWeakensLocksIsReported":      whatWeakensLocksIsReported,
+		"SwitchoverEndsTheLeases":         switchoverEndsTheLeases,
+		"BackupCostsNoHolderItsLock":      backupCostsNoHolderItsLock,
+		"TokensAndResultsOutliveACrash":   tokensAndResultsOutliveACrash,
+		"TransactionLimitsEndNoRowHold":   transactionLimitsEndNoRowHold,
+		"ConnectionsSayGoodbyeAtTheirEnd": connectionsSayGoodbyeAtTheirEnd,
+	} {
+		t.Run(name, func(t *testing.T) { test(newDatabase(t, server)) })
+	}
+}
+
+// with changes a global setting for the length of test.
+func (d database) with(setting string, test func()) {
+	name, _, _ := strings.Cut(setting, " ")
+	before := d.value("SELECT @@GLOBAL." + name)
+	d.exec("SET GLOBAL " + setting)
+	defer d.exec("SET GLOBAL " + name + " = " + before)
+	test()
+}
+
+func whatWeakensLocksIsReported(d database) {
+	logged := func(params string) *locktest.Log {
+		var log locktest.Log
+		locktest.Must(d, locktest.Open(d, d.url+params, log.Option()).Close())
+		return &log
+	}
+	if log := logged(""); log.Has("level=WARN") || log.Has("level=INFO") {
+		d.Error("a sound server was reported")
+	}
+	if !logged("&ttl=1500ms").Has("lasts=2s") {
+		d.Error("a rounded TTL was not reported")
+	}
+	for _, setting := range []string{"innodb_flush_log_at_trx_commit = 2", "sync_binlog = 0", "max_connections = 24", "max_allowed_packet = 524288"} {
+		d.with(setting, func() {
+			if !logged("").Has(`level=WARN msg="distlock: ` + strings.Replace(setting, "=", "is", 1)) {
+				d.Errorf("%s was not reported", setting)
+			}
+		})
+	}
+	d.with("read_only = 1", func() { _ = locktest.OpenFails(d, d.url, "read-only", "primary") })
+	d.with("binlog_format = 'STATEMENT'", func() { _ = locktest.OpenFails(d, d.url, "ROW or MIXED") })
+	_ = locktest.OpenFails(d, strings.Replace(d.url, "tls=false", "tls=skip-verify", 1), "certificate", "tls=false")
+
+	// The thread that would connect to the source is never started.
+	d.exec("CHANGE MASTER TO master_host = '127.0.0.1', master_port = " + testserver.UnusedPort(d) + "; START SLAVE SQL_THREAD")
+	defer d.exec("STOP SLAVE; RESET SLAVE ALL")
+	if !logged("").Has("replicates") {
+		d.Error("a replica that may be written to was not reported")
+	}
+}
+
+func switchoverEndsTheLeases(d database) {
+	named, row := locktest.Open(d, d.url+"&ttl=3s"), locktest.Open(d, d.url+"&ttl=3s&mode=row")
+	leases := []*distlock.Lease{locktest.Lock(d, named, "a"), locktest.Lock(d, row, "b")}
+	d.with("read_only = 1", func() {
+		for _, lease := range leases {
+			locktest.Lost(d, lease, 2*time.Second)
+		}
+		if _, err := named.Mutex("a").TryLock(d.Context()); !errors.Is(err, distlock.ErrUnavailable) {
+			d.Errorf("TryLock on a read-only server: %v", err)
+		}
+	})
+	locktest.Cycle(d, named, "b")
+	locktest.Cycle(d, row, "a")
+}
+
+func backupCostsNoHolderItsLock(d database) {
+	const ttl = 5 * time.Second
+	locker, backup := locktest.Open(d, d.url, distlock.WithTTL(ttl)), d.plainSession()
+	kept, released := locktest.Lock(d, locker, "kept"), locktest.Lock(d, locker, "released")
+	locktest.Must(d, backup("FLUSH TABLES WITH READ LOCK"))
+	waiter := locktest.Start(d.Context(), locker, "job")
+	locktest.Lasts(d, kept, ttl)
+	locktest.Must(d, released.Unlock(d.Context()))
+	if len(waiter) > 0 {
+		d.Fatalf("the waiter stopped waiting: %+v", <-waiter)
+	}
+	locktest.Must(d, backup("UNLOCK TABLES"))
+	locktest.Granted(d, waiter, locktest.Patience)
+	locktest.Must(d, kept.Unlock(d.Context()))
+}
+
+func transactionLimitsEndNoRowHold(d database) {
+	d.with("idle_write_transaction_timeout = 1", func() {
+		d.with("idle_transaction_timeout = 1", func() {
+			locktest.Lasts(d, locktest.Lock(d, locktest.Open(d, d.url+"&mode=row"), "job"), 2*time.Second)
+		})
+	})
+}
+
+// The server logs each connection that just ends.
+func connectionsSayGoodbyeAtTheirEnd(d database) {
+	const aborted = "SELECT variable_value FROM information_schema.global_status WHERE variable_name = 'ABORTED_CLIENTS'"
+	alone := func() bool {
+		return d.value("SELECT COUNT(*) FROM information_schema.processlist WHERE db = DATABASE()") == "1"
+	}
+	before := d.value(aborted)
+	locker := locktest.Open(d, d.url+"&ttl=1s")
+	locktest.Cycle(d, locker, "job")
+	locktest.Eventually(d, "an idle Locker has no connection", alone)
+	locktest.Lock(d, locker, "job")
+	locktest.Must(d, locker.Close())
+	locktest.Eventually(d, "a closed Locker has no connection", alone)
+	d.expect(aborted, before)
+}
+
+func tokensAndResultsOutliveACrash(d database) {
+	named, row := locktest.Open(d, d.url), locktest.Open(d, d.url+"&mode=row")
+	d.exec("INSERT INTO distlock_sequence VALUES (1, 1 << 55)") // so far ahead that the clock cannot help
+	pay := func(offered string) string {
+		return string(locktest.Succeeds(once.Do(locktest.Within(d, locktest.Patience), named, "order", time.Hour,
+			func(context.Context) ([]byte, error) { return []byte(offered), nil }))(d))
+	}
+	pay("first")
+	stale := []*distlock.Lease{locktest.Lock(d, named, "a"), locktest.Lock(d, row, "b")}
+	waiters := []<-chan locktest.Outcome{locktest.Start(d.Context(), row, "a"), locktest.Start(d.Context(), named, "b")}
+	d.awaitClaims("a", 2)
+	d.server.Restart()
+	for i, lease := range stale {
+		locktest.Lost(d, lease, time.Second)
+		successor := locktest.Granted(d, waiters[i], locktest.Patience)
+		if successor.Token() <= lease.Token() || lease.Token() < 1<<61 {
+			d.Errorf("token %d came after %d", successor.Token(), lease.Token())
+		}
+		if err := lease.Unlock(d.Context()); !errors.Is(err, distlock.ErrLost) {
+			d.Errorf("the stale Unlock: %v", err)
+		}
+		locktest.Must(d, successor.Unlock(d.Context()))
+	}
+	if got := pay("again"); got != "first" {
+		d.Errorf("the result is %q", got)
+	}
+}
