@@ -15,13 +15,14 @@ func TestEachPackageLinksOnlyItsOwnClient(t *testing.T) {
 	for pkg, own := range map[string]string{
 		"": "", "/driver": "", "/conformance": "", "/memlock": "", "/filelock": "gofrs/flock",
 		"/redislock": "redis/go-redis", "/etcdlock": "go.etcd.io", "/zklock": "go-zookeeper", "/pglock": "jackc/pgx",
+		"/mysqllock": "go-sql-driver/mysql", "/memcachelock": "gomemcache",
 		"/fence": "", "/fence/pgxfence": "jackc/pgx", "/fence/redisfence": "redis/go-redis",
 	} {
 		listed := locktest.Succeeds(exec.Command("go", "list", "-deps", "-f", "{{with .Module}}{{if not .Main}}{{.Path}}{{end}}{{end}}", module+pkg).Output())(t)
 		if own == "" && len(listed) > 0 {
 			t.Errorf("%s links more than the standard library:\n%s", module+pkg, listed)
 		}
-		for _, client := range []string{"gofrs/flock", "redis/go-redis", "go.etcd.io", "go-zookeeper", "jackc/pgx", "testcontainers"} {
+		for _, client := range []string{"gofrs/flock", "redis/go-redis", "go.etcd.io", "go-zookeeper", "jackc/pgx", "go-sql-driver/mysql", "gomemcache", "testcontainers"} {
 			if linked := strings.Contains(string(listed), client); linked != (client == own) {
 				t.Errorf("%s links %s: %t", module+pkg, client, linked)
 			}

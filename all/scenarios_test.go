@@ -15,6 +15,7 @@ import (
 	_ "github.com/distlock/distlock/all"
 	"github.com/distlock/distlock/internal/harness"
 	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
 )
 
 func TestServerThatIsDownForTwoTTLsEndsTheLease(t *testing.T) {
@@ -108,11 +109,20 @@ func TestNothingIsPrintedWithoutALogger(t *testing.T) {
 		return
 	}
 	name := t.Name()
-	harness.OnEachStore(t, func(t *testing.T, store harness.Store) {
+	printsNothing := func(t *testing.T, url string) {
 		child := exec.CommandContext(t.Context(), locktest.Succeeds(os.Executable())(t), "-test.run", name)
-		child.Env = append(os.Environ(), urlVariable+"="+store.URL)
+		child.Env = append(os.Environ(), urlVariable+"="+url)
 		if output, _ := child.CombinedOutput(); string(output) != "PASS\n" {
 			t.Errorf("it printed:\n%s", output)
 		}
+	}
+	var running sync.WaitGroup
+	defer running.Wait()
+	running.Go(func() {
+		t.Run("mysql", func(t *testing.T) { printsNothing(t, testserver.MySQLURL(testserver.MySQL(t).Address)) })
 	})
+	running.Go(func() {
+		t.Run("memcached", func(t *testing.T) { printsNothing(t, "memcached://"+testserver.Memcached(t).Address) })
+	})
+	harness.OnEachStore(t, func(t *testing.T, store harness.Store) { printsNothing(t, store.URL) })
 }

@@ -24,6 +24,8 @@ type topology struct {
 	// healthy reports whether the store could take another fault.
 	healthy   func(context.Context) bool
 	leftovers func(context.Context) (int, error)
+	// faults, if it is not 0, replaces the flag's number.
+	faults int
 }
 
 // A fault is ready to be injected.
@@ -49,6 +51,8 @@ var topologies = map[string]func(*testing.T) topology{
 	"zookeeper":         zooKeeper,
 	"postgres-advisory": func(t *testing.T) topology { return postgres(t, "advisory") },
 	"postgres-row":      func(t *testing.T) topology { return postgres(t, "row") },
+	"mysql-named":       func(t *testing.T) topology { return mySQL(t, "named") },
+	"mysql-row":         func(t *testing.T) topology { return mySQL(t, "row") },
 }
 
 const (

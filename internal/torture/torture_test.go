@@ -48,7 +48,8 @@ func TestTorture(t *testing.T) {
 	for name, start := range topologies {
 		running.Go(func() {
 			t.Run(name, func(t *testing.T) {
-				r, v := torture(t, start(t), seed, *faults, time.Minute)
+				on := start(t)
+				r, v := torture(t, on, seed, cmp.Or(on.faults, *faults), time.Minute)
 				t.Logf("%d faults, %d leases, %d overlaps in a window, %d late writes refused\n%v", len(r.incidents), v.leases, v.overlaps, v.refusedWrites, r.injected)
 				if len(v.violations) > 0 {
 					t.Errorf("seed %d: %s\nthe timeline is in %s", seed, v.violations[0], r.keepTimeline(v))
