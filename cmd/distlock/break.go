@@ -58,7 +58,7 @@ func (b *breaker) run(ctx context.Context, locker *distlock.Locker, name string)
 		return failure(err)
 	}
 	if len(found.Holders) == 0 {
-		return nothingBroken("nobody holds %q in %v", name, b.store)
+		return nothingBroken("nobody holds that lock in %v", b.store)
 	}
 	holders := slices.DeleteFunc(slices.Clone(found.Holders), b.spares)
 	if len(holders) == 0 {

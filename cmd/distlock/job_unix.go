@@ -5,11 +5,12 @@ package main
 import (
 	"context"
 	"errors"
+	"fmt"
+	"io"
 	"os"
 	"os/exec"
 	"os/signal"
 	"runtime"
-	"strconv"
 	"syscall"
 	"time"
 )
@@ -31,6 +32,8 @@ func supervise(held context.Context, command *exec.Cmd, signals chan os.Signal, 
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 
+	guard, dismiss := startGuard()
+	defer dismiss()
 	j := &job{terminal: openTerminal(), changes: make(chan syscall.WaitStatus)}
 	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Foreground: j.terminal.isOursAlone(), Ctty: j.terminal.fd}
 	dieWithParent(command.SysProcAttr)
@@ -45,8 +48,8 @@ func supervise(held context.Context, command *exec.Cmd, signals chan os.Signal, 
 		return exit{}, err
 	}
 	j.pid = command.Process.Pid
+	fmt.Fprintln(guard, j.pid)
 	defer j.terminal.takeFrom(j.pid)
-	defer j.killIfOrphaned()()
 	go j.watch()
 
 	for {
@@ -138,15 +141,16 @@ func (j *job) resume() {
 	j.signal(syscall.SIGCONT)
 }
 
-// killIfOrphaned leaves a shell to kill the group if distlock is killed, which
-// closes its pipe. Without a shell there is still dieWithParent, for the command alone.
-func (j *job) killIfOrphaned() (dismiss func()) {
-	guard := exec.Command("/bin/sh", "-c", `read -r _; kill -s KILL -- "-$0"`, strconv.Itoa(j.pid))
+// startGuard leaves a shell to kill the group whose number it is told, if distlock
+// is killed and so closes the pipe. Without a shell there is still dieWithParent.
+func startGuard() (pipe io.Writer, dismiss func()) {
+	guard := exec.Command("/bin/sh", "-c", `read -r group || exit; read -r _; kill -s KILL -- "-$group"`)
 	guard.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
-	if _, err := guard.StdinPipe(); err != nil || guard.Start() != nil {
-		return func() {}
+	pipe, err := guard.StdinPipe()
+	if err != nil || guard.Start() != nil {
+		return io.Discard, func() {}
 	}
-	return func() {
+	return pipe, func() {
 		_ = guard.Process.Kill()
 		_ = guard.Wait() // it reports the kill
 	}

@@ -43,6 +43,12 @@ func newRoot() *cobra.Command {
 	target := new(store)
 	root.PersistentFlags().Func("url", "the store's `URL` (default $"+urlVariable+", or else files in your cache folder)", target.set)
 	root.AddCommand(newRun(target), newList(target), newShow(target), newBreak(target), newDoctor(target))
+	root.InitDefaultHelpCmd()
+	help, _, _ := root.Find([]string{"help"})
+	help.Args = func(_ *cobra.Command, topic []string) error { // it would print an unknown one, and succeed
+		_, _, err := root.Find(topic)
+		return err
+	}
 	return root
 }
 

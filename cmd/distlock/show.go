@@ -38,7 +38,7 @@ func newLine(target *store, found distlock.Line) line {
 
 func (l line) text() string {
 	if len(l.Holders)+len(l.Waiters) == 0 {
-		return fmt.Sprintf("%q is free in %v\n", l.Name, l.store)
+		return fmt.Sprintf("that lock is free in %v\n", l.store) // its name may be a misplaced URL
 	}
 	rows := [][]string{slices.Concat([]string{"STATE"}, claimantColumns, []string{"SINCE"})}
 	for i, c := range slices.Concat(l.Holders, l.Waiters) {

@@ -1,0 +1,51 @@
+//go:build unix
+
+package main
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+)
+
+// finds checks doctor's status, and that it reports each text at that level.
+func finds(t *testing.T, url string, code int, level string, texts ...string) {
+	t.Helper()
+	findings := decode[*diagnosis](newUser(t, url).run("distlock doctor --json", code)).Findings
+	for _, text := range texts {
+		if !slices.ContainsFunc(findings, func(f finding) bool { return f.Level == level && strings.Contains(f.Message, text) }) {
+			t.Errorf("no %s has %q", level, text)
+		}
+	}
+}
+
+func TestDoctor(t *testing.T) {
+	t.Parallel()
+	together(t, map[string]func(*testing.T){
+		"Files": func(t *testing.T) {
+			newUser(t, "").run("distlock doctor", 0, "file:///", "\nnote     locks do not exclude other machines\n", "\nok       a lock was taken")
+		},
+		"Redis": func(t *testing.T) {
+			server := testserver.Redis(t)
+			client, url := testserver.RedisClient(t, server), "redis://operator:"+locktest.Secret+"@"+server.Address
+			finds(t, url, 66, "error", "password")
+			locktest.Must(t, client.Do(t.Context(), "ACL", "SETUSER", "operator", "on", ">"+locktest.Secret, "+@all", "~*", "&*").Err())
+			finds(t, url, 0, "note", "no replica acknowledgement")
+			finds(t, url+"?replicas=1&ttl=1s", 66, "warning", "fewer replicas")
+			locktest.Must(t, client.ConfigSet(t.Context(), "maxmemory-policy", "allkeys-lru").Err())
+			finds(t, url, 1, "warning", "evict", "allkeys-lru")
+			finds(t, "redis://"+server.Address+"?username=operator&password="+locktest.Secret, 1, "ok", "taken and released")
+		},
+		"Postgres": func(t *testing.T) {
+			primary := testserver.LocalPostgres(t)
+			pooler := testserver.PostgresURL(testserver.PgBouncer(t, primary, "transaction", 4).Address)
+			finds(t, pooler, 66, "error", "pooler", "mode=row")
+			finds(t, pooler+"&mode=row", 0, "note", "pooler")
+			finds(t, testserver.PostgresURL(primary.Address), 0, "note", "no synchronous standby", "connection closes")
+			finds(t, testserver.PostgresURL(testserver.PostgresStandby(t, primary).Address), 66, "error", "is a standby")
+		},
+	})
+}

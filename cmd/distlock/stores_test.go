@@ -1,0 +1,82 @@
+//go:build unix
+
+package main
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/distlock/distlock/internal/harness"
+	"github.com/distlock/distlock/internal/locktest"
+	"github.com/distlock/distlock/internal/testserver"
+)
+
+func TestOnEachStore(t *testing.T) {
+	var busy sync.Mutex // one store at a time starts twenty processes
+	check := func(t *testing.T, url string) {
+		t.Run("OnCallWalk", func(t *testing.T) { onCallWalk(newUser(t, url+"&ttl=6s")) })
+		t.Run("Doctor", func(t *testing.T) {
+			finds(t, url, 0, "ok", "taken and released")
+			if strings.HasPrefix(url, "zk:") {
+				finds(t, url+"&ttl=2m", 1, "warning", "maxSessionTimeout", "granted=1m0s")
+			}
+		})
+		busy.Lock()
+		defer busy.Unlock()
+		t.Run("TwentyIncrements", func(t *testing.T) { twentyIncrements(newUser(t, url)) })
+		t.Run("OncePer", func(t *testing.T) {
+			newUser(t, url).gives(`for i in 1 2 3; do distlock run --once-per 9999d report -- echo ran || echo "status $?" & done; wait`, 0, "ran\n")
+		})
+	}
+	together(t, map[string]func(*testing.T){
+		"file":  func(t *testing.T) { check(t, "file://"+t.TempDir()+"?") },
+		"mysql": func(t *testing.T) { check(t, testserver.MySQLURL(testserver.MySQL(t).Address)) },
+		"server": func(t *testing.T) {
+			harness.OnEachStore(t, func(t *testing.T, store harness.Store) { check(t, store.URL) })
+		},
+	})
+}
+
+func twentyIncrements(u *user) {
+	u.gives(`echo 0 >count
+		for i in $(seq 20); do
+			distlock run counter -- sh -c 'n=$(cat count); sleep 0.02; echo $((n + 1)) >count' || echo "status $?" &
+		done
+		wait; cat count`, 0, "20\n")
+}
+
+// onCallWalk types the README's commands.
+func onCallWalk(u *user) {
+	holder := u.start(`distlock run nightly-report -- sh -c 'echo "$DISTLOCK_TOKEN inside"; sleep 100; :'`).prints("inside")
+	waiter := u.start("distlock run nightly-report -- printenv DISTLOCK_TOKEN")
+	u.awaitWaiters("nightly-report", 1)
+	host, pid := locktest.Succeeds(os.Hostname())(u.T), fmt.Sprint(holder.Process.Pid)
+
+	u.printsRow("distlock ls", "nightly-report", host, pid)
+	u.printsRow("distlock show nightly-report", "holds", host, pid)
+	u.printsRow("distlock show nightly-report", "waits", host, fmt.Sprint(waiter.Process.Pid))
+	if !waiter.running() || !holder.running() {
+		u.Fatal("the holder is not stuck, or the waiter does not wait")
+	}
+	u.login("distlock break nightly-report").sees(pid, "[y/N]").types("y\n").sees("broke the hold").exits(0)
+
+	var earlier, later int64
+	if _, err := fmt.Sscan(waiter.exits(0).output()+holder.exits(75, "lock lost").output(), &later, &earlier); err != nil || later <= earlier {
+		u.Errorf("token %d came after %d: %v", later, earlier, err)
+	}
+	u.run("distlock show nightly-report", 0, "is free")
+}
+
+func (u *user) printsRow(command string, cells ...string) {
+	u.Helper()
+	for row := range strings.Lines(u.run(command, 0).output()) {
+		if !slices.ContainsFunc(cells, func(cell string) bool { return !slices.Contains(strings.Fields(row), cell) }) {
+			return
+		}
+	}
+	u.Errorf("%s has no row with %q", command, cells)
+}
