@@ -26,7 +26,8 @@ BEGIN
 				FROM ({advisory_locks}) AS locks WHERE pid <> pg_backend_pid()
 				GROUP BY pid HAVING bool_or(key = wanted)) AS others;
 
-			EXIT WHEN at_gate AND room;
+			-- A waiter past its deadline may be frozen, and must not cost the others another TTL.
+			EXIT WHEN at_gate AND room AND (looked < deadline OR NOT queues);
 			verdict := coalesce(-1 - rival::bigint, 0);
 			IF rival IS NOT NULL OR NOT room AND NOT queues OR looked >= deadline THEN
 				RAISE lock_not_available;
@@ -60,7 +61,12 @@ BEGIN
 		END IF;
 		verdict := 1;
 	EXCEPTION WHEN lock_not_available OR deadlock_detected THEN
+		verdict := least(verdict, 0);
 	END;
-	PERFORM pg_advisory_unlock({gate}) WHERE at_gate;
+	IF at_gate THEN
+		PERFORM pg_advisory_unlock({gate});
+	ELSE -- a wait that timed out may still have taken it
+		PERFORM {unlock_gate_if_held};
+	END IF;
 	PERFORM set_config('distlock.verdict', verdict::text, true);
 END $$

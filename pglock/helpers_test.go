@@ -17,9 +17,9 @@ func exec(t *testing.T, pool *pgxpool.Pool, sql string) {
 	locktest.Succeeds(pool.Exec(t.Context(), sql))(t)
 }
 
-func number(t *testing.T, pool *pgxpool.Pool, sql string, arguments ...any) (n int64) {
+func number(t *testing.T, pool *pgxpool.Pool, sql string) (n int64) {
 	t.Helper()
-	locktest.Must(t, pool.QueryRow(t.Context(), sql, arguments...).Scan(&n))
+	locktest.Must(t, pool.QueryRow(t.Context(), sql).Scan(&n))
 	return n
 }
 

@@ -25,6 +25,7 @@ var (
 
 	admitScript = strings.NewReplacer(
 		"{gate}", pairOf("wanted", gateSalt),
+		"{unlock_gate_if_held}", unlockGateIfHeld("wanted"),
 		"{in_use}", pairOf("wanted", inUseSalt),
 		"{until_deadline}", `set_config('lock_timeout', greatest(1, 1000 * extract(epoch FROM deadline - clock_timestamp()))::bigint::text, true)`,
 	).Replace(withLocks(admitSQL))
@@ -34,10 +35,14 @@ var (
 	// leaveGate ends a row-mode attempt that may have been cut short while it had
 	// the gate. It keeps a transaction open until the gate is free, so that a
 	// pooler never passes on a backend that has it.
-	leaveGate = []statement{{sql: `ROLLBACK AND CHAIN`}, {sql: `SELECT pg_advisory_unlock(classid::int, objid::int) FROM pg_locks
-		WHERE locktype = 'advisory' AND objsubid = 2 AND pid = pg_backend_pid()
-		AND (classid::int, objid::int) = (` + pairOf("$1::bigint", gateSalt) + `)`}, rollback}
+	leaveGate = []statement{{sql: `ROLLBACK AND CHAIN`}, {sql: `SELECT ` + unlockGateIfHeld("$1::bigint")}, rollback}
 )
+
+// unlockGateIfHeld looks first, or the server would log a warning.
+func unlockGateIfHeld(key string) string {
+	return `pg_advisory_unlock(classid::int, objid::int) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 2
+		AND pid = pg_backend_pid() AND (classid::int, objid::int) = (` + pairOf(key, gateSalt) + `)`
+}
 
 // admit gives a verdict. A DO block takes no parameters, so the numbers go into its text.
 func (c *claim) admit(queues bool) []statement {

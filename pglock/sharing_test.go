@@ -11,9 +11,12 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
+
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/locktest"
 	"github.com/distlock/distlock/internal/testserver"
+	"github.com/distlock/distlock/pglock"
 )
 
 // A room counts who is inside one lock.
@@ -148,6 +151,33 @@ func TestSharing(t *testing.T) {
 		giveUp()
 		awaitClaims(t, admin, "job", 1)
 		shows(t, admin, "SELECT count(*)::text"+gate, "0")
+	})
+
+	// Their deadlines fall together, so one leaves the gate just as the next gives up on it.
+	t.Run("SilentWaitersThatTimeOutKeepNothing", func(t *testing.T) {
+		locktest.Succeeds(locktest.Open(t, url).Semaphore("job", 1).Lock(t.Context()))(t)
+		held := number(t, admin, "SELECT ("+unmarked+")::int")
+		script := pglock.AdmitScript(locktest.Open(t, url+"&ttl=100ms"), "job")
+		var waiting sync.WaitGroup
+		conns := make([]*pgx.Conn, 8)
+		for i := range conns {
+			conns[i] = locktest.Succeeds(pgx.Connect(t.Context(), url))(t)
+			defer func() { _ = conns[i].Close(context.Background()) }()
+		}
+		for range 10 {
+			for i, conn := range conns {
+				waiting.Go(func() {
+					time.Sleep(time.Duration(i) * time.Millisecond) // spreads the deadlines over the first one's last look
+					if _, err := conn.Exec(t.Context(), script); err != nil {
+						t.Error(err)
+					}
+				})
+			}
+			waiting.Wait()
+			if now := number(t, admin, "SELECT ("+unmarked+")::int"); now != held {
+				t.Fatalf("%d locks, of which the holder has %d", now, held)
+			}
+		}
 	})
 
 	t.Run("ManyReadersShareOneConnection", func(t *testing.T) {
