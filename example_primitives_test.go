@@ -67,7 +67,7 @@ func ExampleLocker_Lead() {
 		fmt.Println("leading")
 		shutDown()
 		<-ctx.Done()
-		return nil
+		return ctx.Err()
 	}
 
 	err := locker.Lead(ctx, "outbox", func(ctx context.Context) error {

@@ -33,9 +33,16 @@ func (s *store) Save(ctx context.Context, kept driver.Result) error {
 	sealed := result.Sealed{Token: kept.Token, Milliseconds: result.Milliseconds(kept.Keep), Value: kept.Value}
 	// A value starts with its token, so bytes compare as tokens do.
 	newerIsKept := clientv3.Compare(clientv3.Value(key), ">", string(binary.BigEndian.AppendUint64(nil, uint64(kept.Token)+1)))
-	reply, err := s.client.Txn(ctx).If(newerIsKept).Else(clientv3.OpPut(key, string(sealed.Bytes()), clientv3.WithLease(lease.ID))).Commit()
-	if err == nil && reply.Succeeded || wasRefused(err) {
-		_, _ = s.client.Revoke(ctx, lease.ID) // or else it expires
+	put := clientv3.OpPut(key, string(sealed.Bytes()), clientv3.WithLease(lease.ID), clientv3.WithPrevKV())
+	reply, err := s.client.Txn(ctx).If(newerIsKept).Else(put).Commit()
+	unused := clientv3.NoLease
+	if err == nil && !reply.Succeeded {
+		unused = clientv3.LeaseID(reply.Responses[0].GetResponsePut().GetPrevKv().GetLease())
+	} else if err == nil || wasRefused(err) {
+		unused = lease.ID
+	}
+	if unused != clientv3.NoLease {
+		_, _ = s.client.Revoke(ctx, unused) // or else it expires
 	}
 	if leaseIsGone(err) {
 		return nil // its time ran out on the way

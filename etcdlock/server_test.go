@@ -10,6 +10,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/etcdlock"
 	"github.com/distlock/distlock/internal/harness"
 	"github.com/distlock/distlock/internal/locktest"
@@ -154,4 +155,15 @@ func TestOneCallersErrorFailsNoOtherInItsBatch(t *testing.T) {
 	enableAuth(t, server, "distlock/good", "distlock/!")
 	locker, link := locktest.OpenLinked(t, "etcd://app:"+locktest.Secret+"@"+server.Address)
 	locktest.FailsAlone(t, locker, link, "forbidden")
+}
+
+func TestResultThatIsReplacedLeavesNoLease(t *testing.T) {
+	server := testserver.Etcd(t)
+	results := locktest.Open(t, "etcd://"+server.Address).Driver().Info().Results
+	for _, token := range []int64{1, 3, 2, 4} {
+		locktest.Must(t, results.Save(t.Context(), driver.Result{Key: "job", Value: []byte("value"), Token: token, Keep: time.Hour}))
+	}
+	if leases := locktest.Succeeds(testserver.EtcdClient(t, server).Leases(t.Context()))(t).Leases; len(leases) != 2 {
+		t.Errorf("%d leases, for one Locker and one result", len(leases))
+	}
 }
