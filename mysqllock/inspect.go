@@ -50,7 +50,7 @@ func (in inspector) Inspect(ctx context.Context, name string) ([]driver.Claimant
 	if err != nil {
 		return nil, err
 	}
-	err = in.query(ctx, `SELECT marker, COALESCE(IS_USED_LOCK(`+markerColumn+`), 0), record, sequence FROM distlock_claims
+	err = in.query(ctx, `SELECT marker, COALESCE(IS_USED_LOCK(`+markerColumn+`), 0), note, sequence FROM distlock_claims
 		WHERE prefix = `+literal(in.config.Prefix)+` AND name = `+literal(name)+` AND IS_USED_LOCK(`+markerColumn+`) IS NOT NULL ORDER BY queued`, func() {
 		claimant := note.Read(record)
 		claimant.ID, claimant.Sequence, claimant.Held = marker, sequence, connection == holder

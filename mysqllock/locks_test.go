@@ -110,7 +110,7 @@ func storedFormat(d database) {
 	locker := locktest.Open(d, d.url, distlock.WithOwner("billing"))
 	d.expect(`SELECT GROUP_CONCAT(table_name, '.', column_name, ' ', data_type ORDER BY table_name, ordinal_position SEPARATOR ', ')
 		FROM information_schema.columns WHERE table_schema = DATABASE()`,
-		"distlock_claims.marker varbinary, distlock_claims.prefix varbinary, distlock_claims.name varbinary, distlock_claims.record blob, "+
+		"distlock_claims.marker varbinary, distlock_claims.prefix varbinary, distlock_claims.name varbinary, distlock_claims.note blob, "+
 			"distlock_claims.queued bigint, distlock_claims.sequence bigint, "+
 			"distlock_results.prefix varbinary, distlock_results.name varbinary, distlock_results.token bigint, "+
 			"distlock_results.expires bigint, distlock_results.value mediumblob, "+
@@ -121,7 +121,7 @@ func storedFormat(d database) {
 	d.expect("SELECT IS_USED_LOCK('distlock-session-"+holder+"') = "+holder, "1")
 	d.expect("SELECT CONCAT_WS(' ', id, latest, ABS(latest / 1e6 - UNIX_TIMESTAMP()) < 60) FROM distlock_sequence", "1 "+sequence+" 1")
 	d.expect(`SELECT CONCAT_WS(' ', marker REGEXP '^distlock-claim-[a-z2-7]{26}$', IS_USED_LOCK(marker), prefix, name, sequence, ABS(queued / 1e6 - UNIX_TIMESTAMP()) < 60,
-		record LIKE '{"v":1,"owner":"billing","host":"%","pid":%,"mode":"exclusive","since":%}') FROM distlock_claims`,
+		note LIKE '{"v":1,"owner":"billing","host":"%","pid":%,"mode":"exclusive","since":%}') FROM distlock_claims`,
 		"1 "+holder+" distlock job "+sequence+" 1 1")
 	rows := map[bool]string{false: "0", true: "1"}[strings.HasSuffix(d.url, "row")]
 	d.expect("SET TRANSACTION ISOLATION LEVEL READ UNCOMMITTED; SELECT COUNT(*) FROM distlock_rows WHERE lock_key = "+jobKey, rows)
