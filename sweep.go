@@ -33,7 +33,8 @@ func (l *Locker) sweepWithin(delay time.Duration) {
 }
 
 func (l *Locker) sweepLoop() {
-	for rested := l.sweep(); ; {
+	l.sweep() // it may have had to connect, so its time says nothing about the work
+	for rested := time.Now().Add(leastSweepRest); ; {
 		var due <-chan time.Time
 		l.mu.Lock()
 		l.inFirstSweep = false
