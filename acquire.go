@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const (
@@ -153,12 +154,7 @@ func (q *line) attempt(ctx context.Context, w *waiter) (ended bool) {
 	timedOut := bounded.Err() != nil || errors.Is(err, context.DeadlineExceeded)
 	l.watchdog.end(bounded)
 	now := time.Now()
-	deadline, limited := ctx.Deadline()
-	ended = ctx.Err() != nil
-	if !ended && limited && !now.Before(deadline) {
-		<-ctx.Done() // a socket's deadline can fire just before the context's
-		ended = true
-	}
+	ended = tasks.Ended(ctx)
 
 	l.mu.Lock()
 	w.driving, c.interrupt = false, nil

@@ -9,6 +9,7 @@ import (
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/lockname"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // A Line is those who hold one lock and those who wait for it.
@@ -149,9 +150,9 @@ func (l *Locker) blame(ctx, bounded context.Context, err error) error {
 		return nil
 	case l.life.Err() != nil:
 		return ErrClosed
-	case ctx.Err() != nil:
+	case tasks.Ended(ctx):
 		return both(whyEnded(ctx), err)
-	case bounded.Err() != nil || isContextError(err):
+	case tasks.Ended(bounded) || isContextError(err):
 		return asOutage(err)
 	}
 	return err

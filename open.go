@@ -12,6 +12,7 @@ import (
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/lockurl"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const (
@@ -105,10 +106,10 @@ func New(ctx context.Context, connect driver.Connector, options ...Option) (*Loc
 	if err == nil {
 		return newLocker(store, config), nil
 	}
-	if bounded.Err() != nil {
+	if tasks.Ended(bounded) {
 		err = asOutage(err)
 	}
-	if ctx.Err() != nil && !errors.Is(err, ctx.Err()) {
+	if tasks.Ended(ctx) && !errors.Is(err, ctx.Err()) {
 		err = fmt.Errorf("%w: %w", ctx.Err(), err)
 	}
 	if errors.Is(err, ErrUnavailable) {

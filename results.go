@@ -9,6 +9,7 @@ import (
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/result"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const (
@@ -87,7 +88,7 @@ func (m *mutex) glance(ctx context.Context) ([]byte, error) {
 	defer cancel()
 	stored, err := l.info.Results.Load(bounded, m.name)
 	left := m.wait - time.Since(began)
-	if err != nil && (ctx.Err() != nil || m.try && bounded.Err() != nil || m.wait > 0 && left <= 0) {
+	if err != nil && (tasks.Ended(ctx) || m.try && tasks.Ended(bounded) || m.wait > 0 && left <= 0) {
 		return nil, wrap("once", m.name, both(whyEnded(ctx), asOutage(err)))
 	}
 	if m.wait > 0 {

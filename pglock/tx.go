@@ -11,6 +11,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/dialer"
 	"github.com/distlock/distlock/internal/lockname"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // LockTx waits for the lock of that name, and holds it until tx ends. It
@@ -70,7 +71,7 @@ func explainInTx(ctx context.Context, err error) error {
 	switch state := sqlState(err); {
 	case errors.Is(err, pgx.ErrTxClosed), ctx.Err() != nil && errors.Is(err, ctx.Err()):
 		return err
-	case ctx.Err() != nil:
+	case tasks.Ended(ctx):
 		return fmt.Errorf("%w: %w", ctx.Err(), err)
 	case state == lockTimedOut:
 		return fmt.Errorf("%w: %w", distlock.ErrLocked, err)

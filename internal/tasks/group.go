@@ -1,4 +1,4 @@
-// Package tasks owns a driver's goroutines, so that Close can wait for them.
+// Package tasks runs work under contexts. It owns a driver's goroutines, so that Close can wait for them.
 package tasks
 
 import (
