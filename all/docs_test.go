@@ -25,7 +25,7 @@ func buildOutside(t *testing.T, source string) (program string) {
 	} {
 		locktest.Must(t, os.WriteFile(filepath.Join(dir, name), []byte(text), 0o600))
 	}
-	build := exec.Command("go", "build", "-o", "program", ".")
+	build := exec.Command("go", "build", "-race", "-o", "program", ".")
 	build.Dir, build.Env = dir, append(os.Environ(), "GOPROXY=off", "GOWORK=off")
 	if output, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("%v: %s", err, output)

@@ -13,6 +13,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -174,13 +175,24 @@ func reservePort(t testing.TB) int {
 			continue
 		}
 		t.Cleanup(func() { _ = marker.Close() })
-		if listener, err := net.Listen("tcp", address(port)); err == nil {
-			_ = listener.Close()
+		if canBind(port) {
 			return port
 		}
 	}
 	t.Fatal("no free port")
 	return 0
+}
+
+// canBind does not listen, since a child that is being started would keep the port busy for a moment.
+func canBind(port int) bool {
+	socket, err := syscall.Socket(syscall.AF_INET, syscall.SOCK_STREAM, 0)
+	if err != nil {
+		return false
+	}
+	defer func() { _ = syscall.Close(socket) }()
+	syscall.CloseOnExec(socket)
+	return syscall.SetsockoptInt(socket, syscall.SOL_SOCKET, syscall.SO_REUSEADDR, 1) == nil &&
+		syscall.Bind(socket, &syscall.SockaddrInet4{Port: port, Addr: [4]byte{127, 0, 0, 1}}) == nil
 }
 
 // UnusedAddress returns an address on which nobody listens.

@@ -7,8 +7,8 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"regexp"
 	"slices"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -60,11 +60,12 @@ func TestTorture(t *testing.T) {
 }
 
 func TestBrokenDriversAreCaught(t *testing.T) {
+	const tooMany = "overlap|sharing" // a run stops at the first, on whichever primitive
 	var running sync.WaitGroup
 	defer running.Wait()
 	for flaw, want := range map[broken.Flaw]string{
-		broken.GrantsWhenBusy: "overlap", broken.NeverExpires: "stall", broken.ReleasesAnyHolder: "overlap",
-		broken.DoesNotRenew: "overlap", broken.TrustsSilence: "overlap", broken.CountsTokensAlone: "token",
+		broken.GrantsWhenBusy: tooMany, broken.NeverExpires: "stall", broken.ReleasesAnyHolder: tooMany,
+		broken.DoesNotRenew: tooMany, broken.TrustsSilence: tooMany, broken.CountsTokensAlone: "token",
 		broken.ReadsApart: "sharing", broken.GivesAnExtraPermit: "sharing",
 	} {
 		running.Go(func() {
@@ -73,7 +74,7 @@ func TestBrokenDriversAreCaught(t *testing.T) {
 				on := newTopology(harness.Redis(broken.URL(server.Address, flaw), testserver.RedisClient(t, server)))
 				on.TTL = time.Second
 				r, v := torture(t, on, *seed, 200, 10*time.Second)
-				if !slices.ContainsFunc(v.violations, func(violation string) bool { return strings.HasPrefix(violation, want+":") }) {
+				if !slices.ContainsFunc(v.violations, regexp.MustCompile("^("+want+"):").MatchString) {
 					t.Errorf("want %s, got %q\nthe timeline is in %s", want, v.violations, r.keepTimeline(v))
 				}
 			})
