@@ -27,11 +27,11 @@ type claim struct {
 	request driver.Request
 	note    string
 	file    *flock.Flock
-	// record is nil until the claim waits or holds, and always for Once.
-	record *flock.Flock
+	// noteFile is nil until the claim waits or holds, and always for Once.
+	noteFile *flock.Flock
 
 	tried bool
-	// writersAhead are the records of the writers that a reader found waiting at its first try.
+	// writersAhead are the notes of the writers that a reader found waiting at its first try.
 	writersAhead []string
 }
 
@@ -61,7 +61,7 @@ func (c *claim) Try(ctx context.Context, wait bool) (status driver.Status, err e
 	if err != nil || status.Held {
 		return status, err
 	}
-	if wait && c.record == nil {
+	if wait && c.noteFile == nil {
 		err = c.publish(waitKind(c.request.Mode), c.note)
 	}
 	return driver.Status{Recheck: pollInterval}, err
@@ -70,7 +70,7 @@ func (c *claim) Try(ctx context.Context, wait bool) (status driver.Status, err e
 // pastWriters reports whether no writer that came before this reader still waits.
 func (c *claim) pastWriters() (_ bool, err error) {
 	if c.request.Shared && !c.tried {
-		if c.writersAhead, err = c.store.recordsOf(c.request.Name).find(waitKind(driver.Mode{})); err != nil {
+		if c.writersAhead, err = c.store.notesOf(c.request.Name).find(waitKind(driver.Mode{})); err != nil {
 			return false, err
 		}
 	}
@@ -121,19 +121,19 @@ func (c *claim) grant() (driver.Status, error) {
 	return status, c.publish(holdKind(locked), text)
 }
 
-// publish replaces the claim's record.
+// publish replaces the claim's note.
 func (c *claim) publish(kind, note string) error {
 	if c.request.Once {
 		return nil
 	}
-	record, err := c.store.recordsOf(c.request.Name).add(kind, note, c.request.Name)
+	noteFile, err := c.store.notesOf(c.request.Name).add(kind, note, c.request.Name)
 	if err != nil {
 		return unusable(err)
 	}
-	if c.record != nil {
-		discard(c.record)
+	if c.noteFile != nil {
+		discard(c.noteFile)
 	}
-	c.record = record
+	c.noteFile = noteFile
 	return nil
 }
 
@@ -151,10 +151,10 @@ func verify(file *flock.Flock) error {
 }
 
 func (c *claim) Release(ctx context.Context) error {
-	if c.record != nil {
-		discard(c.record)
-		c.record = nil
-		defer c.store.recordsOf(c.request.Name).tidy()
+	if c.noteFile != nil {
+		discard(c.noteFile)
+		c.noteFile = nil
+		defer c.store.notesOf(c.request.Name).tidy()
 	}
 	if !c.file.Locked() && !c.file.RLocked() {
 		return nil

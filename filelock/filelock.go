@@ -33,7 +33,7 @@ const (
 	counterFile = reserved + "sequence"
 	// The guard is a file of its own, since on Windows a lock bars even its owner's other handles.
 	guardFile  = counterFile + ".lock"
-	recordsDir = reserved + "claims"
+	notesDir   = reserved + "claims"
 	resultsDir = reserved + "results"
 )
 

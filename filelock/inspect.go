@@ -53,9 +53,9 @@ func (s *store) holders(name, path string) ([]driver.Claimant, error) {
 
 // claimants are in the order in which they asked.
 func (s *store) claimants(name, kind string) (claimants []driver.Claimant, _ error) {
-	paths, err := s.recordsOf(name).find(kind)
+	paths, err := s.notesOf(name).find(kind)
 	for _, path := range paths {
-		text, _, counts, err := readRecord(path)
+		text, _, counts, err := readNote(path)
 		if err != nil {
 			return nil, err
 		} else if counts {
@@ -86,10 +86,10 @@ func (s *store) List(ctx context.Context, prefix string) iter.Seq2[driver.Line, 
 		if s.verbatim {
 			return listing.ErrNoPrefix
 		}
-		for dir, err := range walk(ctx, filepath.Join(s.dir, recordsDir)) {
+		for dir, err := range walk(ctx, filepath.Join(s.dir, notesDir)) {
 			var name string
 			if err == nil {
-				name, err = records(dir).lockName()
+				name, err = notes(dir).lockName()
 			}
 			if err != nil {
 				return err
@@ -106,15 +106,15 @@ func (s *store) List(ctx context.Context, prefix string) iter.Seq2[driver.Line, 
 	})
 }
 
-// lockName is empty if no record counts.
-func (r records) lockName() (string, error) {
-	paths, err := r.find("")
+// lockName is empty if no note counts.
+func (n notes) lockName() (string, error) {
+	paths, err := n.find("")
 	for _, path := range paths {
-		if _, name, counts, err := readRecord(path); counts || err != nil {
+		if _, name, counts, err := readNote(path); counts || err != nil {
 			return name, err
 		}
 	}
-	r.tidy()
+	n.tidy()
 	return "", err
 }
 

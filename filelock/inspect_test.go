@@ -90,15 +90,15 @@ func TestBreakNeverHitsAnotherHold(t *testing.T) {
 	}
 }
 
-func TestRecordsOfKilledProcessesCountForNothingAndGo(t *testing.T) {
+func TestNotesOfKilledProcessesCountForNothingAndGo(t *testing.T) {
 	dir := t.TempDir()
 	locker := locktest.Open(t, "file://"+dir)
 	dir = filepath.Join(dir, "distlock")
 	for _, name := range []string{"job", "forgotten"} {
-		records := filepath.Join(dir, ".distlock-claims", digest(name))
-		locktest.Must(t, os.MkdirAll(records, 0o700))
-		for _, record := range []string{"wait-x-A", "wait-s-B", "hold-1-C"} {
-			locktest.Must(t, os.WriteFile(filepath.Join(records, record), []byte(`{"v":1,"mode":"exclusive"}`+"\n"+name), 0o600))
+		notes := filepath.Join(dir, ".distlock-claims", digest(name))
+		locktest.Must(t, os.MkdirAll(notes, 0o700))
+		for _, noteFile := range []string{"wait-x-A", "wait-s-B", "hold-1-C"} {
+			locktest.Must(t, os.WriteFile(filepath.Join(notes, noteFile), []byte(`{"v":1,"mode":"exclusive"}`+"\n"+name), 0o600))
 		}
 	}
 	locktest.Must(t, locktest.Succeeds(locker.RWMutex("job").TryRLock(t.Context()))(t).Unlock(t.Context()))

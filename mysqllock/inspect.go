@@ -42,7 +42,7 @@ func (in inspector) Inspect(ctx context.Context, name string) ([]driver.Claimant
 		holder, connection uint64
 		ours               bool
 		marker             string
-		record             []byte
+		text               []byte
 		sequence           int64
 		line               []driver.Claimant
 	)
@@ -52,7 +52,7 @@ func (in inspector) Inspect(ctx context.Context, name string) ([]driver.Claimant
 	}
 	err = in.query(ctx, `SELECT marker, COALESCE(IS_USED_LOCK(`+markerColumn+`), 0), note, sequence FROM distlock_claims
 		WHERE prefix = `+literal(in.config.Prefix)+` AND name = `+literal(name)+` AND IS_USED_LOCK(`+markerColumn+`) IS NOT NULL ORDER BY queued`, func() {
-		claimant := note.Read(record)
+		claimant := note.Read(text)
 		claimant.ID, claimant.Sequence, claimant.Held = marker, sequence, connection == holder
 		if connection != 0 && claimant.Held {
 			claimant.OtherLocks = max(in.holds[connection]-1, 0)
@@ -60,8 +60,8 @@ func (in inspector) Inspect(ctx context.Context, name string) ([]driver.Claimant
 		} else if connection != 0 {
 			line = append(line, claimant)
 		}
-	}, &marker, &connection, &record, &sequence)
-	if holder != 0 && (len(line) == 0 || !line[0].Held) { // a Locker writes its record just after the grant
+	}, &marker, &connection, &text, &sequence)
+	if holder != 0 && (len(line) == 0 || !line[0].Held) { // a Locker writes its note just after the grant
 		line = slices.Insert(line, 0, driver.Claimant{ID: fmt.Sprint(holder), Held: true, Foreign: !ours})
 	}
 	return line, err
@@ -96,7 +96,7 @@ func (in inspector) List(ctx context.Context, prefix string) iter.Seq2[driver.Li
 
 func (in inspector) Break(ctx context.Context, _ string, holder driver.Claimant) error {
 	if !strings.HasPrefix(holder.ID, claimMarker) {
-		return fmt.Errorf("%w: this hold has no record, so it cannot be told from a later one; KILL %s ends its connection, with every lock on it", errors.ErrUnsupported, holder.ID)
+		return fmt.Errorf("%w: this hold has no note, so it cannot be told from a later one; KILL %s ends its connection, with every lock on it", errors.ErrUnsupported, holder.ID)
 	}
 	return in.kill(ctx, "_ascii "+literal(holder.ID))
 }

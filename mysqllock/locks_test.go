@@ -32,7 +32,7 @@ func TestLocks(t *testing.T) {
 		"ManyLocksShareOneConnection":        manyLocksShareOneConnection,
 		"RowCapNeverDeadlocks":               rowCapNeverDeadlocks,
 		"WaiterPastTheCapGetsAFreeLock":      waiterPastTheCapGetsAFreeLock,
-		"RecordsOfADeadLockerAreDeleted":     recordsOfADeadLockerAreDeleted,
+		"NotesOfADeadLockerAreDeleted":       notesOfADeadLockerAreDeleted,
 	})
 }
 
@@ -216,7 +216,7 @@ func manyLocksShareOneConnection(d database) {
 	for _, lease := range leases {
 		locktest.Must(d, lease.Unlock(d.Context()))
 	}
-	locktest.Eventually(d, "their records go", func() bool { return d.value("SELECT COUNT(*) FROM distlock_claims") == "0" })
+	locktest.Eventually(d, "their notes go", func() bool { return d.value("SELECT COUNT(*) FROM distlock_claims") == "0" })
 }
 
 func rowCapNeverDeadlocks(d database) {
@@ -241,7 +241,7 @@ func waiterPastTheCapGetsAFreeLock(d database) {
 	locktest.Granted(d, waiter, locktest.Patience/10)
 }
 
-func recordsOfADeadLockerAreDeleted(d database) {
+func notesOfADeadLockerAreDeleted(d database) {
 	dead, link := locktest.OpenLinked(d, d.url)
 	locktest.Lock(d, dead, "job")
 	link.Cut()

@@ -15,7 +15,7 @@ type seat struct {
 	on     *session
 	marker string // as SQL
 
-	marked    bool  // the session may have the marker, and the table a record
+	marked    bool  // the session may have the marker, and the table a note
 	taken     bool  // the session has the named lock
 	sequence  int64 // drawn since it was taken
 	rowLocked bool
@@ -91,7 +91,7 @@ func (s *session) carryOut(r *round) error {
 		return err
 	}
 	if waiter := r.waiter(); waiter != nil {
-		if err := s.write(r, s.store.recordWaiter(waiter), new(int64)); err != nil {
+		if err := s.write(r, s.store.noteWaiter(waiter), new(int64)); err != nil {
 			return err
 		}
 	}
@@ -201,7 +201,7 @@ func (s *session) drawSequence(r *round) error {
 	err := s.write(r, mark(fresh)+`START TRANSACTION;
 		INSERT INTO distlock_sequence VALUES (1, `+serverMicros+`) ON DUPLICATE KEY UPDATE latest = GREATEST(latest + 1, `+serverMicros+`);
 		SELECT latest INTO @distlock_sequence FROM distlock_sequence WHERE id = 1;
-		`+s.store.record(fresh, `@distlock_sequence`)+`COMMIT; SELECT @distlock_sequence`, &sequence)
+		`+s.store.writeNotes(fresh, `@distlock_sequence`)+`COMMIT; SELECT @distlock_sequence`, &sequence)
 	if err != nil {
 		return err
 	}

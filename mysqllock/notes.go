@@ -30,19 +30,19 @@ func mark(seats []*seat) string {
 	return script.String()
 }
 
-// record returns the statement that writes the rows of seats.
-func (s *store) record(seats []*seat, sequence string) string {
+// writeNotes returns the statement that writes the rows of seats.
+func (s *store) writeNotes(seats []*seat, sequence string) string {
 	rows := make([]string, len(seats))
-	for i, recorded := range seats {
-		c := recorded.claim
-		rows[i] = "(" + strings.Join([]string{recorded.marker, literal(s.config.Prefix), literal(c.shownAs), literal(c.note), serverMicros, sequence}, ", ") + ")"
+	for i, noted := range seats {
+		c := noted.claim
+		rows[i] = "(" + strings.Join([]string{noted.marker, literal(s.config.Prefix), literal(c.shownAs), literal(c.note), serverMicros, sequence}, ", ") + ")"
 	}
 	return `INSERT INTO distlock_claims VALUES ` + strings.Join(rows, ", ") + ` ON DUPLICATE KEY UPDATE queued = ` + serverMicros + `, sequence = ` + sequence + `; `
 }
 
-func (s *store) recordWaiter(waiter *seat) string {
+func (s *store) noteWaiter(waiter *seat) string {
 	seats := []*seat{waiter}
-	return mark(seats) + s.record(seats, "0") + `SELECT 1`
+	return mark(seats) + s.writeNotes(seats, "0") + `SELECT 1`
 }
 
 // tidySoon plans one tidy for all the claims that end in half a TTL.
@@ -56,7 +56,7 @@ func (s *store) tidySoon() {
 		s.tasks.Go(func() {
 			s.cancelTidy()
 			if err := s.tidy(s.life); err != nil {
-				s.config.Logger.Debug("distlock: the records of past claims could not be deleted, which will be tried again", "error", err)
+				s.config.Logger.Debug("distlock: the notes of past claims could not be deleted, which will be tried again", "error", err)
 				s.tidySoon()
 			}
 		})
