@@ -1,31 +1,37 @@
-# Test packages run one at a time: they start servers and measure time.
-TEST = DISTLOCK_TEST_STRICT=1 go test -race -p 1 -count=1 -timeout 20m
+TEST = DISTLOCK_TEST_STRICT=1 go test -race -vet=off -count=1 -timeout 20m
 MODULES = . migration bench
 
 .PHONY: test setup lint api baseline cross torture bench
 
+# Tests measure time, so few run at once. pglock runs alone: Linux gives each
+# Postgres connection as great a share of the processor as all the tests together.
 test: setup
-	for module in $(MODULES); do (cd $$module && $(TEST) ./...) || exit; done
+	$(TEST) ./pglock
+	$(TEST) -p 2 $$(go list ./... | grep -v /pglock$$)
+	for module in $(filter-out .,$(MODULES)); do (cd $$module && $(TEST) ./...) || exit; done
 
 setup: bin/etcd
 	@sh internal/testserver/install.sh
 
+# With the tests' flag, a tool uses what they have compiled.
+AS_TESTED = export GOFLAGS="$$(go env GOFLAGS) -race";
+
 lint: bin/golangci-lint
-	for module in $(MODULES); do (cd $$module && $(CURDIR)/bin/golangci-lint run ./... && go vet ./...) || exit; done
+	$(AS_TESTED) for module in $(MODULES); do (cd $$module && $(CURDIR)/bin/golangci-lint run ./... && go vet ./...) || exit; done
 
 MODULE = $(shell go list -m)
 
-# apidiff exits with 0 whatever it finds.
+# apidiff exits with 0 whatever it finds, so anything that it reports fails.
 api: bin/apidiff
-	@changes=$$(bin/apidiff -m api.baseline $(MODULE)) && echo "$$changes" && test -z "$$changes"
+	$(AS_TESTED) ! bin/apidiff -m tools/api.baseline $(MODULE) 2>&1 | grep -v '^Ignoring internal package'
 
 baseline: bin/apidiff
-	GOFLAGS=-trimpath bin/apidiff -m -w api.baseline $(MODULE)
+	GOFLAGS=-trimpath bin/apidiff -m -w tools/api.baseline $(MODULE)
 
 # Unoptimised code shows the same errors, sooner.
 cross:
 	for target in darwin/arm64 windows/amd64; do \
-		GOOS=$${target%/*} GOARCH=$${target#*/} go build -gcflags='all=-N -l' $$(go list ./... | grep -v -e /internal/ -e /examples/) || exit; \
+		GOOS=$${target%/*} GOARCH=$${target#*/} go build -gcflags='all=-N -l -dwarf=false' $$(go list ./... | grep -v -e /internal/ -e /examples/) || exit; \
 	done
 
 FAULTS ?= 200
@@ -38,11 +44,13 @@ BENCH ?= .
 bench: setup
 	cd bench && DISTLOCK_TEST_STRICT=1 go test -timeout 2h -run '^$$' -bench '$(BENCH)' -benchtime 1x -update
 
+TOOL = go -C tools build -ldflags=-w -o ../$@
+
 bin/etcd: tools/go.mod
-	go -C tools build -o ../$@ go.etcd.io/etcd/server/v3
+	$(TOOL) go.etcd.io/etcd/server/v3
 
 bin/golangci-lint: tools/go.mod
-	go -C tools build -o ../$@ github.com/golangci/golangci-lint/v2/cmd/golangci-lint
+	$(TOOL) github.com/golangci/golangci-lint/v2/cmd/golangci-lint
 
 bin/apidiff: tools/go.mod
-	go -C tools build -o ../$@ golang.org/x/exp/cmd/apidiff
+	$(TOOL) golang.org/x/exp/cmd/apidiff

@@ -97,8 +97,9 @@ var inspection = property{"Inspection", []check{
 			_, err = list(s.Context())
 		}
 		s.must(err)
-		for range a.List(s.Context(), "") {
-			break
+		for _, err := range a.List(s.Context(), "") {
+			s.must(err)
+			break // a driver must stop when it is told to
 		}
 	}},
 	{"BreakTellsTheHolderAndLetsTheWaiterIn", inspectable, func(s *scene) {
