@@ -171,8 +171,8 @@ func (s *store) discardParked() {
 
 func (s *store) Close(ctx context.Context) error {
 	s.notes.close(ctx)
+	s.conns.Close() // first, so that no set-up that ends sends a request to cancel
 	s.end()
-	s.conns.Close()
 	s.tasks.Close(ctx)
 	return nil
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/locktest"
 	"github.com/distlock/distlock/internal/testserver"
+	"github.com/distlock/distlock/once"
 	"github.com/distlock/distlock/pglock"
 )
 
@@ -107,4 +108,36 @@ func TestSmallTransactionPoolNeverLetsTwoIn(t *testing.T) {
 		_ = locktest.OpenFails(t, url+"&pooler=session", "transaction mode")
 	}
 	awaitClaims(t, admin, "job", 0)
+}
+
+// PgBouncer 1.18 exits if a client hangs up on a request to cancel, as one that closes or exits would.
+func TestInterruptedQueriesSendNoRequestToCancel(t *testing.T) {
+	server := testserver.LocalPostgres(t)
+	admin := testserver.PostgresPool(t, server)
+	url := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 20).Address) + "&mode=row"
+	locker := locktest.Open(t, url)
+	tx := locktest.Succeeds(admin.Begin(t.Context()))(t)
+	defer func() { _ = tx.Rollback(context.Background()) }()
+	locktest.Succeeds(tx.Exec(t.Context(), "LOCK distlock_results"))(t)
+	ctx, cancel := context.WithCancel(t.Context())
+	failed := make(chan error)
+	go func() {
+		_, err := once.Do(ctx, locker, "job", time.Hour, func(context.Context) ([]byte, error) { return nil, nil })
+		failed <- err
+	}()
+	bothWait := func() (both bool) {
+		locktest.Must(t, admin.QueryRow(t.Context(), "SELECT count(*) = 2 FROM pg_locks WHERE NOT granted").Scan(&both))
+		return both
+	}
+	locktest.Eventually(t, "the read and the sweep wait", bothWait)
+	cancel()
+	if err := <-failed; !errors.Is(err, context.Canceled) {
+		t.Errorf("once.Do: %v", err)
+	}
+	locktest.Cycle(t, locktest.Open(t, url), "meanwhile")
+	locktest.Must(t, locker.Close())
+	locktest.Cycle(t, locktest.Open(t, url), "afterwards")
+	if !bothWait() {
+		t.Error("a query was cancelled")
+	}
 }

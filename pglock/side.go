@@ -3,6 +3,8 @@ package pglock
 import (
 	"cmp"
 	"context"
+	"errors"
+	"net"
 	"sync"
 	"time"
 
@@ -16,7 +18,7 @@ const (
 )
 
 // A sidePool runs the queries of results and inspection. They may be slow or
-// cancelled, so they stay off the sessions that hold locks.
+// interrupted, so they stay off the sessions that hold locks.
 type sidePool struct {
 	mu   sync.Mutex
 	pool *pgxpool.Pool // nil until it is needed
@@ -34,6 +36,7 @@ func (s *store) openSide() (*pgxpool.Pool, error) {
 	config.PrepareConn, config.BeforeAcquire, config.AfterRelease = nil, nil, nil //nolint:staticcheck // the user may have set the old hook
 	config.ConnConfig.ValidateConnect = refuseStandby
 	config.ConnConfig.DefaultQueryExecMode = pgx.QueryExecModeExec // prepares nothing, so it passes a transaction pooler
+	config.ConnConfig.DialFunc = s.dialSide
 	pool, err := pgxpool.NewWithConfig(s.life, config)
 	if err != nil {
 		return nil, err
@@ -46,13 +49,26 @@ func (s *store) openSide() (*pgxpool.Pool, error) {
 	return pool, nil
 }
 
+// acquiring marks the context under which the side pool connects.
+type acquiring struct{}
+
+// dialSide refuses the request to cancel that pgx sends for an interrupted query,
+// so that query runs to its end. PgBouncer 1.18 exits if the sender of one hangs
+// up, and a program that is interrupted closes its Locker next.
+func (s *store) dialSide(ctx context.Context, network, address string) (net.Conn, error) {
+	if ctx.Value(acquiring{}) == nil {
+		return nil, errors.ErrUnsupported
+	}
+	return s.conns.Dial(ctx, network, address)
+}
+
 // onSide runs query on a connection of the side pool, and explains its error.
 func (s *store) onSide(ctx context.Context, query func(*pgx.Conn) error) error {
 	pool, err := s.openSide()
 	if err != nil {
 		return err
 	}
-	err = pool.AcquireFunc(ctx, func(conn *pgxpool.Conn) error {
+	err = pool.AcquireFunc(context.WithValue(ctx, acquiring{}, true), func(conn *pgxpool.Conn) error {
 		err := query(conn.Conn())
 		if sqlState(err) == noSuchTable {
 			return cmp.Or(oneAtATime(ctx, conn.Conn(), schemaSQL), err)
