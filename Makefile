@@ -7,7 +7,7 @@ MODULES = . migration bench
 # Postgres connection as great a share of the processor as all the tests together.
 test: setup
 	$(TEST) ./pglock
-	$(TEST) -p 2 $$(go list ./... | grep -v /pglock$$)
+	$(TEST) -p 3 $$(go list ./... | grep -v /pglock$$)
 	for module in $(filter-out .,$(MODULES)); do (cd $$module && $(TEST) ./...) || exit; done
 
 setup: bin/etcd
