@@ -43,11 +43,17 @@ type client struct {
 	link *faultnet.Network
 }
 
+// opening spreads out the Lockers of a stage. Where each connection is a process,
+// sixty at once would starve the checks that are already measuring time.
+var opening = make(chan struct{}, 2)
+
 func (s *scene) open(options ...distlock.Option) client {
 	s.Helper()
 	link, err := faultnet.New()
 	s.must(err)
 	s.Cleanup(link.Close)
+	opening <- struct{}{}
+	defer func() { <-opening }()
 	locker, err := distlock.Open(s.Context(), s.URL, append([]distlock.Option{
 		distlock.WithTTL(s.TTL), distlock.WithPrefix(s.prefix),
 		func(config *driver.Config) { config.Dial = link.Dial },
