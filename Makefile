@@ -1,5 +1,6 @@
 TEST = DISTLOCK_TEST_STRICT=1 go test -race -vet=off -count=1 -timeout 20m
 MODULES = . migration bench
+SLOWEST = ./all ./etcdlock ./redislock ./zklock
 
 .PHONY: test setup lint api baseline cross torture bench
 
@@ -7,7 +8,7 @@ MODULES = . migration bench
 # Postgres connection as great a share of the processor as all the tests together.
 test: setup
 	$(TEST) ./pglock
-	$(TEST) -p 3 $$(go list ./... | grep -v /pglock$$)
+	$(TEST) -p 3 $(SLOWEST) $$(go list ./... | grep -v /pglock$$)
 	for module in $(filter-out .,$(MODULES)); do (cd $$module && $(TEST) ./...) || exit; done
 
 setup: bin/etcd
