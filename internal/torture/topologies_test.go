@@ -136,8 +136,9 @@ func etcd(t *testing.T, binary string) topology {
 		var current *testserver.Server
 		locktest.Eventually(t, "a leader", func() bool { current = leader(); return current != nil })
 		successor := members[(slices.Index(members, current)+1+r.random.IntN(2))%len(members)]
+		var id uint64
+		locktest.Eventually(t, "the successor answers", func() bool { id, _ = ids(successor); return id != 0 })
 		return fault{kind: changeOfLeader, target: successor.Address, inject: func() func() {
-			id, _ := ids(successor)
 			locktest.Succeeds(testserver.EtcdClient(t, current).MoveLeader(locktest.Within(t, locktest.Patience), id))(t)
 			return func() {}
 		}}
