@@ -124,15 +124,12 @@ func etcd(t *testing.T, binary string) topology {
 	leader := func() *testserver.Server {
 		return find(members, func(s *testserver.Server) bool { own, leader := ids(s); return own != 0 && own == leader })
 	}
-	var windows []string
-	if binary == testserver.SystemEtcd {
-		windows = []string{freezeServer} // a paused 3.4 leader revokes leases when it wakes
-	}
 	on := newTopology(harness.Etcd("etcd://"+testserver.Hosts(members), client))
 	on.healthy = func(context.Context) bool {
 		return all(members, func(s *testserver.Server) bool { _, leader := ids(s); return leader != 0 })
 	}
-	on.serverFaults = append(commonFaults(members, leader, windows...), func(r *run) fault {
+	// A paused leader can revoke live leases when it wakes.
+	on.serverFaults = append(commonFaults(members, leader, freezeServer), func(r *run) fault {
 		var current *testserver.Server
 		locktest.Eventually(t, "a leader", func() bool { current = leader(); return current != nil })
 		successor := members[(slices.Index(members, current)+1+r.random.IntN(2))%len(members)]
