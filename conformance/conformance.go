@@ -78,7 +78,8 @@ var stages = [][]property{
 	{deadlockFreedom, ownerOnlyRelease, renewal, toldFirst},
 	{nothingLeftBehind, cleanEnd, inspection},
 	{fairAndQuiet, promptAndHonest, service},
-	{readers, permits, severalNames, leadership},
+	{readers, leadership},
+	{permits, severalNames},
 	{raisedTokens}, // alone, because a store may have one counter for all prefixes
 }
 
@@ -131,6 +132,7 @@ func runStages(t *testing.T, harness Harness, stages [][]property, via adapter) 
 	for _, stage := range stages {
 		concurrently(stage, func(p property) {
 			t.Run(p.name, func(t *testing.T) {
+				logPauses(t)
 				concurrently(p.checks, func(c check) {
 					if via != plain && slices.Contains(checksOfDo, c.name) {
 						return
@@ -145,6 +147,24 @@ func runStages(t *testing.T, harness Harness, stages [][]property, via adapter) 
 			})
 		})
 	}
+}
+
+// logPauses notes each time that this process could not run, until t ends. A check that
+// fails during such a pause has missed its time limit through no fault of the backend.
+func logPauses(t *testing.T) {
+	const step, shortest = 50 * time.Millisecond, 150 * time.Millisecond
+	var watching sync.WaitGroup
+	t.Cleanup(watching.Wait)
+	start := time.Now()
+	watching.Go(func() {
+		for t.Context().Err() == nil {
+			due := time.Now().Add(step)
+			time.Sleep(step)
+			if pause := time.Since(due); pause >= shortest {
+				t.Logf("the test process did not run for %.2fs, from %.2fs after these checks began", pause.Seconds(), due.Sub(start).Seconds())
+			}
+		}
+	})
 }
 
 // concurrently runs every item at once. t.Parallel would allow only one test for each processor.

@@ -159,6 +159,8 @@ var permits = property{"Permits", []check{
 		// Whichever holder leaves, the waiter is woken.
 		for _, leaving := range []int{1, 0, 2} {
 			f.expectBusy("a fourth permit", a.Semaphore(name, 3).TryLock)
+			// This also leaves b a connection to wait on, so the limit below covers only the wake-up.
+			f.expectBusy("a fourth permit", b.Semaphore(name, 3).TryLock)
 			f.awaitClaims(3)
 			waiter := f.startOn(f.Context(), b.Semaphore(name, 3).Lock)
 			f.expectWaiting("the fourth", waiter)
