@@ -73,6 +73,7 @@ var serverErrors = []struct {
 var brokenConnection = []error{
 	mysql.ErrInvalidConn, mysql.ErrMalformPkt, mysql.ErrPktSync, mysql.ErrPktSyncMul, sqldriver.ErrBadConn, sql.ErrConnDone,
 	io.EOF, io.ErrUnexpectedEOF, io.ErrClosedPipe, io.ErrShortWrite, context.Canceled,
+	mysql.ErrBusyBuffer, // MySQL's notice that it has closed an idle connection arrived together with a reply
 }
 
 // errorNumber is 0 unless the server refused something.

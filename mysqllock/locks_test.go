@@ -4,12 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 	"github.com/distlock/distlock/once"
@@ -22,6 +25,7 @@ func TestLocks(t *testing.T) {
 	concurrently(t, server, map[string]func(database){
 		"ServersLimitsEndNoHoldOrWait":       inBothModes(serversLimitsEndNoHoldOrWait),
 		"WaitsEndOnTimeAndLeaveNoConnection": inBothModes(waitsEndOnTimeAndLeaveNoConnection),
+		"IdleNoticeBehindAReplyIsAnOutage":   inBothModes(idleNoticeBehindAReplyIsAnOutage),
 		"NullIsNotAGrant":                    inBothModes(nullIsNotAGrant),
 		"DroppedTablesAreMadeAgain":          inBothModes(droppedTablesAreMadeAgain),
 		"StoredFormat":                       inBothModes(storedFormat),
@@ -53,6 +57,40 @@ func serversLimitsEndNoHoldOrWait(d database) {
 	successor := locktest.Granted(d, waiter, locktest.Timeout)
 	link.Cut()
 	locktest.Lost(d, successor, time.Second)
+}
+
+// A noticeConn adds an error packet to the reply to the first attempt on a lock. Oracle's MySQL sends
+// such a packet when it closes an idle connection, and after a partition it arrives with the last reply.
+type noticeConn struct {
+	net.Conn
+	attempted atomic.Bool
+	added     *atomic.Bool
+}
+
+func (c *noticeConn) Write(request []byte) (int, error) {
+	c.attempted.Store(strings.Contains(string(request), "IS_FREE_LOCK"))
+	return c.Conn.Write(request)
+}
+
+func (c *noticeConn) Read(into []byte) (int, error) {
+	size, err := c.Conn.Read(into)
+	if err == nil && c.attempted.Load() && !c.added.Swap(true) {
+		size += copy(into[size:], "\x0d\x00\x00\x00\xff\xbf\x0f#HY000idle") // error 4031
+	}
+	return size, err
+}
+
+func idleNoticeBehindAReplyIsAnOutage(d database) {
+	var added atomic.Bool
+	locker := locktest.Open(d, d.url, func(config *driver.Config) {
+		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+			conn, err := new(net.Dialer).DialContext(ctx, network, address)
+			return &noticeConn{Conn: conn, added: &added}, err
+		}
+	})
+	if locktest.Cycle(d, locker, "job"); !added.Load() {
+		d.Fatal("no reply had the notice behind it")
+	}
 }
 
 // waiters counts those whom the server still has in a queue.
