@@ -78,7 +78,7 @@ var stages = [][]property{
 	{deadlockFreedom, ownerOnlyRelease, renewal, toldFirst},
 	{nothingLeftBehind, cleanEnd, inspection},
 	{fairAndQuiet, promptAndHonest, service},
-	{readers, leadership},
+	{readers, leadership}, // apart from the next stage, because together they open too many connections at once
 	{permits, severalNames},
 	{raisedTokens}, // alone, because a store may have one counter for all prefixes
 }
@@ -150,7 +150,7 @@ func runStages(t *testing.T, harness Harness, stages [][]property, via adapter) 
 }
 
 // logPauses notes each time that this process could not run, until t ends. A check that
-// fails during such a pause has missed its time limit through no fault of the backend.
+// fails during such a pause may have missed its time limit through no fault of the backend.
 func logPauses(t *testing.T) {
 	const step, shortest = 50 * time.Millisecond, 150 * time.Millisecond
 	var watching sync.WaitGroup
