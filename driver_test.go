@@ -13,7 +13,7 @@ import (
 
 // A mistakenDriver reports any Info, and forgets the results of its renewals.
 type mistakenDriver struct {
-	simulatedDriver
+	driver.Driver
 	info driver.Info
 }
 
@@ -21,10 +21,12 @@ func (d mistakenDriver) Info() driver.Info { return d.info }
 
 func (mistakenDriver) Renew(context.Context, []driver.Claim) []driver.Renewal { return nil }
 
-func openMistaken(t *testing.T, info driver.Info) (*distlock.Locker, error) {
-	return distlock.New(t.Context(), func(context.Context, driver.Config) (driver.Driver, error) {
-		return mistakenDriver{simulatedDriver{newSimulation(), 1}, info}, nil
-	})
+func openMistaken(t *testing.T, info driver.Info, options ...distlock.Option) (*distlock.Locker, error) {
+	return distlock.New(t.Context(), func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+		store := newSimulation()
+		sound, err := store.Connector(store.Link)(ctx, config)
+		return mistakenDriver{sound, info}, err
+	}, options...)
 }
 
 func TestInfoThatContradictsItsGuaranteesIsRefused(t *testing.T) {

@@ -9,16 +9,34 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/testkit/locktest"
+	"github.com/distlock/distlock/internal/testkit/simstore"
 )
 
+const ttl = 30 * time.Second
+
 var must = locktest.Must
+
+type fault = simstore.Fault
+
+// A simulation is a simulated store, and the link of the first Locker.
+type simulation struct {
+	*simstore.Queues
+	*simstore.Link
+}
+
+func newSimulation() *simulation { return &simulation{simstore.NewQueues(0), new(simstore.Link)} }
+
+// open returns another Locker, whose link has no faults.
+func (s *simulation) open(t *testing.T) *distlock.Locker {
+	return locktest.New(t, s.Connector(new(simstore.Link)))
+}
 
 // simulate runs a test on fake time, with one Locker open.
 func simulate(t *testing.T, test func(t *testing.T, store *simulation, locker *distlock.Locker)) {
 	t.Helper()
 	synctest.Test(t, func(t *testing.T) {
 		store := newSimulation()
-		test(t, store, store.open(t))
+		test(t, store, locktest.New(t, store.Connector(store.Link)))
 	})
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/testkit/locktest"
+	"github.com/distlock/distlock/internal/testkit/simstore"
 )
 
 const validity = ttl - ttl/10
@@ -18,25 +19,25 @@ func TestStalledRenewalEndsTheLeaseBeforeTheStoreDoes(t *testing.T) {
 		began := time.Now()
 		lease := locktest.Lock(t, locker, "job")
 		waiter := queue(t.Context(), store.open(t), "job")
-		store.inject(stall, "renew")
+		store.Inject(simstore.Stall, "renew")
 		<-lease.Context().Done()
 		equal(t, "told after", time.Since(began), validity)
 		equal(t, "the cause", context.Cause(lease.Context()), distlock.ErrLost)
 		locktest.Granted(t, waiter, ttl)
 		equal(t, "the waiter got in after", time.Since(began), ttl)
-		store.heal()
+		store.Heal()
 		expect(t, lease.Unlock(t.Context()), distlock.ErrLost)
-		equal(t, "claims", store.claims(), 1)
+		equal(t, "claims", store.Claims(), 1)
 	})
 }
 
 func TestValidityCountsFromTheRequestNotTheReply(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
-		store.inject(fault{after: 3 * time.Second})
+		store.Inject(fault{Back: 3 * time.Second})
 		began := time.Now()
 		lease := locktest.Lock(t, locker, "job")
 		elapse(ttl / 3) // the first renewal was sent at a third of the TTL, and has been answered
-		store.inject(outage)
+		store.Inject(simstore.Outage)
 		<-lease.Context().Done()
 		equal(t, "told after", time.Since(began), ttl/3+validity)
 	})
@@ -45,22 +46,23 @@ func TestValidityCountsFromTheRequestNotTheReply(t *testing.T) {
 func TestLostLeaseIsReleasedWithoutUnlock(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		lease := locktest.Lock(t, locker, "job")
-		store.inject(lostReply, "renew") // so the store keeps the hold alive
+		store.Inject(simstore.LostReply, "renew") // so the store keeps the hold alive
 		<-lease.Context().Done()
-		store.heal()
+		store.Heal()
 		elapse(ttl/10 - time.Nanosecond)
-		equal(t, "claims within the margin", store.claims(), 1)
+		equal(t, "claims within the margin", store.Claims(), 1)
 		elapse(time.Nanosecond)
-		equal(t, "claims", store.claims(), 0)
+		equal(t, "claims", store.Claims(), 0)
 	})
 }
 
 func TestLeaseSurvivesWhenOneRenewalInFourIsAnswered(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		lease := locktest.Lock(t, locker, "job")
-		store.injectBy(func(int, string) fault {
-			if store.calls["renew"]%4 != 0 {
-				return stall
+		sent := 0
+		store.InjectBy(func(string) fault {
+			if sent++; sent%4 != 0 {
+				return simstore.Stall
 			}
 			return fault{}
 		})
@@ -79,7 +81,7 @@ func TestManyHoldsShareTheirRenewals(t *testing.T) {
 		for _, lease := range leases {
 			must(t, lease.Context().Err())
 		}
-		if renewals := store.count("renew"); renewals > 5*12+4 {
+		if renewals := store.Count("renew"); renewals > 5*12+4 {
 			t.Fatalf("%d renewals", renewals)
 		}
 	})
@@ -88,10 +90,10 @@ func TestManyHoldsShareTheirRenewals(t *testing.T) {
 func TestEarlyDropIsReportedByRenewalOrUnlock(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		lease := locktest.Lock(t, locker, "job")
-		store.dropSilently("job")
+		store.Drop("job")
 		locktest.Lost(t, lease, ttl/3+time.Nanosecond)
 		expect(t, locker.Do(t.Context(), "job", func(context.Context) error {
-			store.dropSilently("job")
+			store.Drop("job")
 			return nil
 		}), distlock.ErrLost)
 	})
@@ -112,20 +114,20 @@ func TestMaxHoldEndsTheLeaseAndLaterTheHold(t *testing.T) {
 
 		expect(t, locker.Do(t.Context(), "job", func(ctx context.Context) error { <-ctx.Done(); return nil },
 			distlock.WithMaxHold(time.Second)), distlock.ErrLost)
-		equal(t, "claims", store.claims(), 0)
+		equal(t, "claims", store.Claims(), 0)
 	})
 }
 
 func TestUnlockWaitsWithAContextDerivedFromTheLease(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
-		store.inject(fault{before: time.Second}, "release")
+		store.Inject(fault{There: time.Second}, "release")
 		for limit, want := range map[time.Duration]error{time.Minute: nil, time.Millisecond: context.DeadlineExceeded} {
 			lease := locktest.Lock(t, locker, "job")
 			ctx, cancel := context.WithTimeout(lease.Context(), limit)
 			expect(t, lease.Unlock(ctx), want)
 			cancel()
 			must(t, lease.Unlock(t.Context()))
-			equal(t, "claims", store.claims(), 0)
+			equal(t, "claims", store.Claims(), 0)
 		}
 	})
 }
@@ -133,11 +135,11 @@ func TestUnlockWaitsWithAContextDerivedFromTheLease(t *testing.T) {
 func TestUnlockInAnOutageReturnsAndGoesOn(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		lease := locktest.Lock(t, locker, "job")
-		store.inject(stall)
+		store.Inject(simstore.Stall)
 		expect(t, lease.Unlock(t.Context()), distlock.ErrUnavailable, context.DeadlineExceeded)
-		store.heal()
+		store.Heal()
 		elapse(6 * time.Second)
-		equal(t, "claims", store.claims(), 0)
+		equal(t, "claims", store.Claims(), 0)
 	})
 }
 
@@ -155,10 +157,10 @@ func TestDoReportsItsFunctionAndItsLease(t *testing.T) {
 			return nil
 		}))
 
-		store.inject(fault{before: ttl}, "release")
+		store.Inject(fault{There: ttl}, "release")
 		must(t, locker.Do(t.Context(), "slow release", func(context.Context) error { return nil }))
 
-		store.inject(outage, "renew")
+		store.Inject(simstore.Outage, "renew")
 		err := locker.Do(t.Context(), "job", func(ctx context.Context) error { <-ctx.Done(); return failure })
 		expect(t, err, failure)
 		expect(t, err, distlock.ErrLost)
@@ -180,9 +182,9 @@ func TestCloseLeavesARunningFunctionItsLock(t *testing.T) {
 					t.Fatalf("Close returned %v after %v", err, time.Since(began))
 				}
 				expect(t, idle.Unlock(t.Context()), distlock.ErrClosed)
-				equal(t, "claims", store.claims(), 1)
+				equal(t, "claims", store.Claims(), 1)
 				elapse(ttl)
-				equal(t, "claims", store.claims(), 0)
+				equal(t, "claims", store.Claims(), 0)
 				equal(t, "reported as lost", errors.Is(<-result, distlock.ErrLost), work > ttl)
 			})
 		})
@@ -192,7 +194,7 @@ func TestCloseLeavesARunningFunctionItsLock(t *testing.T) {
 func TestCloseIsPromptInAnOutage(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		locktest.Lock(t, locker, "held")
-		store.inject(stall)
+		store.Inject(simstore.Stall)
 		front, behind := queue(t.Context(), locker, "job"), queue(t.Context(), locker, "job")
 		began := time.Now()
 		must(t, locker.Close())
@@ -223,35 +225,54 @@ func TestErrReadsTheClockWithoutWaitingForATimer(t *testing.T) {
 	})
 }
 
+func TestLateRenewalOrUnlockFindsTheLossWithoutATimer(t *testing.T) {
+	for _, answeredLate := range []bool{false, true} {
+		simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+			lease := locktest.Lock(t, locker, "job")
+			lease.DisableTimer()
+			began := time.Now()
+			store.InjectBy(func(operation string) fault {
+				if left := validity - time.Since(began); answeredLate && operation == "renew" && left < ttl/4 {
+					return fault{Back: left + time.Nanosecond}
+				}
+				return simstore.Stall
+			})
+			elapse(validity + time.Nanosecond)
+			expect(t, lease.Unlock(t.Context()), distlock.ErrLost)
+			equal(t, "the cause", context.Cause(lease.Context()), distlock.ErrLost)
+		})
+	}
+}
+
 func TestRefusedReleaseIsReportedAndRetriedRarely(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
-		store.inject(refusal, "release")
+		store.Inject(simstore.Refusal, "release")
 		began := time.Now()
 		var lease *distlock.Lease
 		for i := range 20 {
 			lease = locktest.Lock(t, locker, fmt.Sprint(i))
-			expect(t, lease.Unlock(t.Context()), errDenied, distlock.ErrUnavailable)
+			expect(t, lease.Unlock(t.Context()), simstore.ErrDenied, distlock.ErrUnavailable)
 		}
 		equal(t, "time taken", time.Since(began), 0)
 		elapse(time.Hour)
-		if releases := store.count("release"); releases > 2000 {
+		if releases := store.Count("release"); releases > 2000 {
 			t.Errorf("%d releases in an hour", releases)
 		}
-		store.heal()
+		store.Heal()
 		elapse(time.Minute)
-		equal(t, "claims", store.claims(), 0)
+		equal(t, "claims", store.Claims(), 0)
 		must(t, lease.Unlock(t.Context()))
 	})
 }
 
 func TestCloseRetriesARefusedReleaseAtOnce(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
-		store.inject(refusal, "release")
-		expect(t, locktest.Lock(t, locker, "job").Unlock(t.Context()), errDenied)
+		store.Inject(simstore.Refusal, "release")
+		expect(t, locktest.Lock(t, locker, "job").Unlock(t.Context()), simstore.ErrDenied)
 		elapse(time.Hour)
-		store.heal()
+		store.Heal()
 		must(t, locker.Close())
-		equal(t, "claims", store.claims(), 0)
+		equal(t, "claims", store.Claims(), 0)
 	})
 }
 
@@ -274,7 +295,7 @@ func TestUsersContextIsNeverCalledUnderTheLockersMutex(t *testing.T) {
 		must(t, locker.Do(ctx, "job", func(context.Context) error { return nil }))
 		must(t, locker.Lead(ctx, "job", func(context.Context) error { return nil }))
 		must(t, locktest.Succeeds(locker.MultiMutex([]string{"a", "b"}).Lock(ctx))(t).Unlock(ctx))
-		store.inject(stall)
+		store.Inject(simstore.Stall)
 		waiter := queue(ctx, locker, "job")
 		must(t, locker.Close())
 		expect(t, (<-waiter).Err, distlock.ErrClosed)

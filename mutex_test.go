@@ -7,53 +7,55 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/testkit/locktest"
+	"github.com/distlock/distlock/internal/testkit/simstore"
 )
 
 func TestLostReplyIsRecoveredWithOneClaim(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
-		store.injectOnce(lostReply, "try")
+		store.InjectOnce(simstore.LostReply, "try")
 		lease := locktest.Lock(t, locker, "job")
-		equal(t, "claims", store.claims(), 1)
-		store.injectOnce(lostReply, "release")
+		equal(t, "claims", store.Claims(), 1)
+		store.InjectOnce(simstore.LostReply, "release")
 		must(t, lease.Unlock(t.Context()))
-		equal(t, "claims", store.claims(), 0)
+		equal(t, "claims", store.Claims(), 0)
 	})
 }
 
 func TestUnansweredAcquireIsWithdrawnOnceTheStoreIsBack(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
-		store.injectBy(func(_ int, operation string) fault {
-			return fault{err: distlock.ErrUnavailable, executed: operation == "try"}
+		store.InjectBy(func(operation string) fault {
+			return fault{Err: distlock.ErrUnavailable, Executed: operation == "try"}
 		})
 		_, err := locker.Mutex("job").TryLock(t.Context())
 		expect(t, err, distlock.ErrUnavailable, distlock.ErrLocked)
 		elapse(time.Hour)
-		equal(t, "claims in the outage", store.claims(), 1)
-		store.heal()
+		equal(t, "claims in the outage", store.Claims(), 1)
+		store.Heal()
 		elapse(time.Second)
-		equal(t, "claims", store.claims(), 0)
+		equal(t, "claims", store.Claims(), 0)
 	})
 }
 
 func TestLockWaitsThroughAnOutageWithoutSpinning(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
-		store.inject(outage)
+		store.Inject(simstore.Outage)
 		waiter := queue(t.Context(), locker, "job")
 		elapse(time.Minute)
-		if tries := store.count("try"); tries > 250 {
+		if tries := store.Count("try"); tries > 250 {
 			t.Fatalf("%d attempts in a minute", tries)
 		}
-		store.heal()
+		store.Heal()
 		locktest.Granted(t, waiter, time.Second)
 	})
 }
 
 func TestEveryWaiterHearsOfAnOutage(t *testing.T) {
-	for name, f := range map[string]fault{"refused": outage, "silent": stall} {
+	for name, f := range map[string]fault{"refused": simstore.Outage, "silent": simstore.Stall} {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
-				store.inject(f)
+				store.Inject(f)
 				queue(t.Context(), locker, "job")
 				_, err := locker.Mutex("job").Lock(locktest.Within(t, time.Second))
 				expect(t, err, context.DeadlineExceeded)
@@ -69,10 +71,10 @@ func TestEveryWaiterHearsOfAnOutage(t *testing.T) {
 
 func TestRefusalFailsAtOnce(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
-		store.inject(refusal, "try")
+		store.Inject(simstore.Refusal, "try")
 		began := time.Now()
 		_, err := locker.Mutex("job").Lock(t.Context())
-		expect(t, err, errDenied, distlock.ErrUnavailable)
+		expect(t, err, simstore.ErrDenied, distlock.ErrUnavailable)
 		equal(t, "time taken", time.Since(began), 0)
 	})
 }
@@ -85,8 +87,8 @@ func TestLocalWaitersAreServedInOrderAndCostOneClaim(t *testing.T) {
 			waiters = append(waiters, queue(t.Context(), locker, "job"))
 		}
 		elapse(ttl)
-		equal(t, "claims", store.claims(), 2)
-		equal(t, "tries, with three heartbeats", store.count("try"), 5)
+		equal(t, "claims", store.Claims(), 2)
+		equal(t, "tries, with three heartbeats", store.Count("try"), 4)
 		for _, waiter := range waiters {
 			token := lease.Token()
 			must(t, lease.Unlock(t.Context()))
@@ -94,9 +96,9 @@ func TestLocalWaitersAreServedInOrderAndCostOneClaim(t *testing.T) {
 				t.Fatalf("token %d came after %d", lease.Token(), token)
 			}
 		}
-		equal(t, "releases: the first holder's, then one for each 64", store.count("release"), 4)
+		equal(t, "releases, one for each 64", store.Count("release"), 3)
 		must(t, lease.Unlock(t.Context()))
-		equal(t, "claims", store.claims(), 0)
+		equal(t, "claims", store.Claims(), 0)
 	})
 }
 
@@ -134,19 +136,19 @@ func TestNextWaiterInheritsThePlaceInTheStore(t *testing.T) {
 func TestLockBehindARefusedTryLockQueuesAtOnce(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		locktest.Lock(t, store.open(t), "job")
-		store.inject(fault{after: time.Millisecond})
+		store.Inject(fault{Back: time.Millisecond})
 		go func() { _, _ = locker.Mutex("job").TryLock(t.Context()) }()
 		synctest.Wait()
 		queue(t.Context(), locker, "job")
 		elapse(2 * time.Millisecond)
-		equal(t, "claims", store.claims(), 2)
+		equal(t, "claims", store.Claims(), 2)
 	})
 }
 
 func TestTryLockDoesNotMeetItsOwnLockersRelease(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		lease := locktest.Lock(t, locker, "job")
-		store.inject(fault{before: time.Second}, "release")
+		store.Inject(fault{There: time.Second}, "release")
 		expect(t, lease.Unlock(locktest.Within(t, 0)), context.DeadlineExceeded)
 		_, err := locker.Mutex("job").TryLock(t.Context())
 		must(t, err)
@@ -155,7 +157,7 @@ func TestTryLockDoesNotMeetItsOwnLockersRelease(t *testing.T) {
 
 func TestCapacityMakesWaitersWaitButNeverHolders(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
-		store.room = 1
+		store.Room = 1
 		lease := locktest.Lock(t, locker, "first")
 		_, err := locker.Mutex("second").Lock(lease.Context())
 		expect(t, err, distlock.ErrCapacity)
@@ -181,26 +183,31 @@ func TestLockOptionsThatLeaveNoTime(t *testing.T) {
 	})
 }
 
-func TestWakeDuringATryIsActedOnAtOnce(t *testing.T) {
+func TestWakeDuringARequestIsActedOnAtOnce(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
-		store.injectOnce(fault{late: (*simulatedClaim).wake}, "try")
+		store.InjectOnce(fault{Meanwhile: driver.Listener.Wake}, "try")
 		locktest.Lock(t, locker, "job")
 		elapse(time.Nanosecond)
-		equal(t, "renewals after the grant", store.count("renew"), 1)
+		equal(t, "renewals after the grant", store.Count("renew"), 1)
 
-		store.injectOnce(fault{late: (*simulatedClaim).wake}, "try")
-		queue(t.Context(), store.open(t), "job")
-		equal(t, "tries, the first holder's included", store.count("try"), 3)
+		store.InjectOnce(fault{Meanwhile: driver.Listener.Wake}, "renew")
+		elapse(ttl / 3)
+		equal(t, "renewals after the first regular one", store.Count("renew"), 3)
+
+		locktest.Lock(t, store.open(t), "taken")
+		store.InjectOnce(fault{Meanwhile: driver.Listener.Wake}, "try")
+		queue(t.Context(), locker, "taken")
+		equal(t, "tries, the first lock's included", store.Count("try"), 3)
 	})
 }
 
 func TestGrantThatIsDroppedOrStaleIsNotHandedOut(t *testing.T) {
-	for name, f := range map[string]fault{"dropped": {late: (*simulatedClaim).drop}, "stale": {stale: true}} {
+	for name, f := range map[string]fault{"dropped": {Meanwhile: driver.Listener.Lost}, "stale": {Stale: true}} {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
-				store.injectOnce(f, "try")
+				store.InjectOnce(f, "try")
 				locktest.Lasts(t, locktest.Lock(t, locker, "job"), 2*ttl)
-				equal(t, "tries", store.count("try"), 2)
+				equal(t, "tries", store.Count("try"), 2)
 			})
 		})
 	}
@@ -210,13 +217,13 @@ func TestGrantThatCrossesACancellationIsGivenBack(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		for _, do := range []func(context.Context, string, func(context.Context) error, ...distlock.LockOption) error{locker.Do, locker.TryDo, locker.Lead} {
 			ctx, cancel := context.WithCancel(t.Context())
-			store.injectOnce(fault{late: func(*simulatedClaim) { cancel() }}, "try")
+			store.InjectOnce(fault{Meanwhile: func(driver.Listener) { cancel() }}, "try")
 			expect(t, do(ctx, "job", func(context.Context) error {
 				t.Error("the function ran")
 				return nil
 			}), context.Canceled, distlock.ErrUnavailable)
 			synctest.Wait()
-			equal(t, "claims", store.claims(), 0)
+			equal(t, "claims", store.Claims(), 0)
 		}
 	})
 }

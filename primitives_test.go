@@ -11,6 +11,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/testkit/locktest"
+	"github.com/distlock/distlock/internal/testkit/simstore"
 )
 
 // queueOn starts lock and returns once it holds or waits.
@@ -62,7 +63,7 @@ func TestHandoffDoesNotSkipAReader(t *testing.T) {
 func TestWriterDoesNotInheritAPlaceAheadOfAnEarlierReader(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		holder, rw := locktest.Lock(t, store.open(t), "job"), locker.RWMutex("job")
-		store.inject(fault{after: time.Millisecond})
+		store.Inject(fault{Back: time.Millisecond})
 		queueOn(locktest.Within(t, time.Second), rw.Lock)
 		reader, writer := queueOn(t.Context(), rw.RLock), queueOn(t.Context(), rw.Lock)
 		elapse(2 * time.Second)
@@ -79,7 +80,7 @@ func TestMoreReadersThanPlacesInTheStoreAllGoIn(t *testing.T) {
 		for range 100 {
 			readers = append(readers, queueOn(t.Context(), locker.RWMutex("job").RLock))
 		}
-		equal(t, "claims", store.claims(), 1+32)
+		equal(t, "claims", store.Claims(), 1+32)
 		must(t, writer.Unlock(t.Context()))
 		for _, reader := range readers {
 			locktest.Granted(t, reader, time.Millisecond)
@@ -89,7 +90,7 @@ func TestMoreReadersThanPlacesInTheStoreAllGoIn(t *testing.T) {
 
 func TestLongQueueForPermitsIsNoOutage(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
-		store.inject(fault{before: time.Second}, "try")
+		store.Inject(fault{There: time.Second}, "try")
 		semaphore := locker.Semaphore("job", 100)
 		for range 50 {
 			queueOn(t.Context(), semaphore.Lock)
@@ -101,7 +102,7 @@ func TestLongQueueForPermitsIsNoOutage(t *testing.T) {
 		queueOn(t.Context(), semaphore.Lock)
 		locktest.Granted(t, queueOn(t.Context(), semaphore.TryLock), 3*time.Second)
 		queueOn(t.Context(), semaphore.Lock)
-		store.inject(stall, "try")
+		store.Inject(simstore.Stall, "try")
 		_, err = semaphore.TryLock(t.Context())
 		expect(t, err, distlock.ErrUnavailable, distlock.ErrLocked)
 	})
@@ -120,7 +121,7 @@ func TestBadArgumentsAreReportedByLock(t *testing.T) {
 				}
 			}
 		}
-		equal(t, "requests", store.count("try"), 0)
+		equal(t, "requests", store.Count("try"), 0)
 	})
 }
 
@@ -134,7 +135,7 @@ func TestOneWaitBoundsAllTheNames(t *testing.T) {
 		_, err := locker.MultiMutex([]string{"b", "a"}, distlock.WithWait(5*time.Second)).Lock(t.Context())
 		expect(t, err, distlock.ErrLocked)
 		equal(t, "the wait", time.Since(began), 5*time.Second)
-		equal(t, "claims", store.claims(), 1)
+		equal(t, "claims", store.Claims(), 1)
 	})
 }
 
@@ -143,7 +144,7 @@ func TestNameThatIsLostWhileAnotherIsAwaitedIsTakenAgain(t *testing.T) {
 		other := store.open(t)
 		blocker := locktest.Lock(t, other, "b")
 		waiter := queueOn(t.Context(), locker.MultiMutex([]string{"a", "b"}).Lock)
-		store.dropSilently("a")
+		store.Drop("a")
 		between := locktest.Cycle(t, other, "a")
 		elapse(ttl / 2)
 		must(t, blocker.Unlock(t.Context()))
@@ -164,16 +165,16 @@ func TestMaxHoldOfSeveralNamesCountsFromTheLast(t *testing.T) {
 		<-lease.Context().Done()
 		equal(t, "the hold", time.Since(began), time.Minute)
 		expect(t, lease.Unlock(t.Context()), distlock.ErrLost)
-		equal(t, "claims", store.claims(), 0)
+		equal(t, "claims", store.Claims(), 0)
 	})
 }
 
 func TestSeveralNamesDoNotWaitForRoomThatTheyTakeUp(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
-		store.room = 2
+		store.Room = 2
 		_, err := locker.MultiMutex([]string{"a", "b", "c"}).Lock(t.Context())
 		expect(t, err, distlock.ErrCapacity)
-		equal(t, "claims", store.claims(), 0)
+		equal(t, "claims", store.Claims(), 0)
 	})
 }
 
@@ -184,8 +185,8 @@ func TestLeadOutlivesAnOutageAndEndsWithItsFunctionsError(t *testing.T) {
 			if terms++; terms == 3 {
 				return retired
 			}
-			store.inject(outage)
-			time.AfterFunc(10*ttl, store.heal)
+			store.Inject(simstore.Outage)
+			time.AfterFunc(10*ttl, store.Heal)
 			<-ctx.Done()
 			return ctx.Err()
 		})
@@ -215,6 +216,6 @@ func TestCloseEndsLead(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		time.AfterFunc(time.Second, func() { _ = locker.Close() })
 		expect(t, locker.Lead(t.Context(), "job", func(ctx context.Context) error { <-ctx.Done(); return nil }), distlock.ErrClosed)
-		equal(t, "claims", store.claims(), 0)
+		equal(t, "claims", store.Claims(), 0)
 	})
 }

@@ -15,7 +15,7 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/driverkit/lazy"
 	"github.com/distlock/distlock/internal/testkit/locktest"
-	"github.com/distlock/distlock/memlock"
+	"github.com/distlock/distlock/internal/testkit/simstore"
 	"github.com/distlock/distlock/once"
 )
 
@@ -24,22 +24,22 @@ func TestLazyLockerConnectsOnFirstUse(t *testing.T) {
 		store, attempts := newSimulation(), new(atomic.Int32)
 		var failure atomic.Pointer[error]
 		failure.Store(&driver.ErrUnavailable)
-		locker := locktest.Succeeds(distlock.New(t.Context(), func(_ context.Context, config driver.Config) (driver.Driver, error) {
+		locker := locktest.Succeeds(distlock.New(t.Context(), func(ctx context.Context, config driver.Config) (driver.Driver, error) {
 			if config.Offline {
 				return lazy.Offline(driver.Guarantees{Readers: true}), nil
 			} else if attempts.Add(1); *failure.Load() != nil {
 				return nil, *failure.Load()
 			}
-			return simulatedDriver{store, 1}, nil
+			return store.Connector(store.Link)(ctx, config)
 		}, distlock.WithLazyConnect()))(t)
 		defer func() { must(t, locker.Close()) }()
 		equal(t, "attempts", attempts.Load(), 0)
 		equal(t, "guarantees", locker.Guarantees(), driver.Guarantees{Readers: true})
 
 		expect(t, locker.Ping(t.Context()), distlock.ErrUnavailable)
-		failure.Store(&errDenied)
+		failure.Store(&simstore.ErrDenied)
 		_, err := locker.Mutex("job").Lock(t.Context())
-		expect(t, err, errDenied, distlock.ErrUnavailable)
+		expect(t, err, simstore.ErrDenied, distlock.ErrUnavailable)
 		failure.Store(&driver.ErrUnavailable)
 		var waiters []<-chan locktest.Outcome
 		for i := range 100 {
@@ -53,9 +53,14 @@ func TestLazyLockerConnectsOnFirstUse(t *testing.T) {
 			locktest.Granted(t, waiter, time.Second)
 		}
 		equal(t, "fencing", locker.Guarantees().Fencing, true)
-		_, err = once.Do(t.Context(), locker, "key", time.Hour, nil)
-		expect(t, err, errors.ErrUnsupported)
 	})
+}
+
+func TestLazyLockerRefusesWhatItsStoreTurnsOutToLack(t *testing.T) {
+	locker := locktest.Succeeds(openMistaken(t, driver.Info{}, distlock.WithLazyConnect()))(t)
+	defer func() { must(t, locker.Close()) }()
+	_, err := once.Do(t.Context(), locker, "key", time.Hour, nil)
+	expect(t, err, errors.ErrUnsupported)
 }
 
 func TestLazyLockerClosesWhileItConnects(t *testing.T) {
@@ -75,19 +80,19 @@ func TestLazyLockerClosesWhileItConnects(t *testing.T) {
 func TestLeadOutlastsARefusalOnceItHasReachedTheStore(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		lead := func() error { return locker.Lead(t.Context(), "job", func(context.Context) error { return nil }) }
-		store.inject(refusal, "try")
-		expect(t, lead(), errDenied)
+		store.Inject(simstore.Refusal, "try")
+		expect(t, lead(), simstore.ErrDenied)
 
-		store.heal()
+		store.Heal()
 		lease := locktest.Lock(t, store.open(t), "job")
 		ended := make(chan error, 1)
 		go func() { ended <- lead() }()
 		synctest.Wait()
-		store.inject(refusal, "try")
+		store.Inject(simstore.Refusal, "try")
 		must(t, lease.Unlock(t.Context()))
 		elapse(time.Minute)
 		equal(t, "calls of Lead that ended", len(ended), 0)
-		store.heal()
+		store.Heal()
 		elapse(2 * time.Second)
 		equal(t, "calls of Lead that ended", len(ended), 1)
 		must(t, <-ended)
@@ -121,31 +126,9 @@ func TestEachLeaseShowsItsOwnLabel(t *testing.T) {
 	})
 }
 
-type countedInspector struct {
-	driver.Driver
-	driver.Inspector
-	calls *atomic.Int32
-}
-
-func (c countedInspector) Info() driver.Info {
-	info := c.Driver.Info()
-	info.Inspector = c
-	return info
-}
-
-func (c countedInspector) Inspect(ctx context.Context, name string) ([]driver.Claimant, error) {
-	c.calls.Add(1)
-	return c.Inspector.Inspect(ctx, name)
-}
-
 func TestManyWatchersCostOneAndHearEachChangeOnce(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		var calls, states, outages atomic.Int32
-		inner := locktest.Open(t, "mem://")
-		locker := locktest.Succeeds(distlock.New(t.Context(), func(context.Context, driver.Config) (driver.Driver, error) {
-			return countedInspector{inner.Driver(), inner.Driver().Info().Inspector, &calls}, nil
-		}))(t)
-		defer func() { must(t, locker.Close()) }()
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		var states, outages atomic.Int32
 		ctx, stop := context.WithCancel(t.Context())
 		defer stop()
 		const watchers = 100
@@ -162,7 +145,7 @@ func TestManyWatchersCostOneAndHearEachChangeOnce(t *testing.T) {
 		}
 		for i, change := range []func(){
 			func() {}, func() { locktest.Lock(t, locker, "job") },
-			func() { memlock.Fail(inner, distlock.ErrUnavailable); elapse(time.Second); memlock.Fail(inner, nil) },
+			func() { store.Inject(simstore.Outage); elapse(time.Second); store.Heal() },
 		} {
 			change()
 			elapse(time.Second)
@@ -171,7 +154,7 @@ func TestManyWatchersCostOneAndHearEachChangeOnce(t *testing.T) {
 		equal(t, "outages", outages.Load(), watchers)
 		stop()
 		elapse(time.Minute)
-		equal(t, "inspections", calls.Load(), 9)
+		equal(t, "inspections", store.Count("inspect"), 9)
 		for _, err := range locker.Watch(t.Context(), "") {
 			expect(t, err, distlock.ErrInvalidName)
 		}
@@ -222,11 +205,9 @@ func TestWaitThatCanNeverSucceedFailsAtOnce(t *testing.T) {
 				t.Errorf("%s: after %v: %v", name, time.Since(began), err)
 			}
 			must(t, outer.Unlock(t.Context()))
-			store.mu.Lock()
-			for _, left := range store.queues["job"] {
-				left.drop()
+			for _, left := range locktest.Succeeds(l.Inspect(t.Context(), "job"))(t).Holders {
+				must(t, l.Break(t.Context(), left))
 			}
-			store.mu.Unlock()
 		}
 		err := l.Do(t.Context(), "job", func(ctx context.Context) error {
 			return l.Do(ctx, "between", func(ctx context.Context) error { return l.Do(ctx, "job", nil) })
@@ -242,22 +223,22 @@ func TestRenewalsGoFirstThenReleasesThenAttempts(t *testing.T) {
 			leases = append(leases, locktest.Lock(t, locker, fmt.Sprint("held-", i)))
 		}
 		kept := locktest.Lock(t, locker, "kept")
-		store.inject(fault{before: time.Second}, "try", "release")
-		before := store.count("try")
+		store.Inject(fault{There: time.Second}, "try", "release")
+		before := store.Count("try")
 		for i := range 10000 {
 			locktest.Start(t.Context(), locker, fmt.Sprint(i))
 		}
 		synctest.Wait()
-		equal(t, "attempts in flight", store.count("try")-before, 256)
+		equal(t, "attempts in flight", store.Count("try")-before, 256)
 		for _, lease := range leases {
 			go func() { _ = lease.Unlock(t.Context()) }()
 		}
 		synctest.Wait()
-		equal(t, "releases in flight", store.count("release"), 256)
+		equal(t, "releases in flight", store.Count("release"), 256)
 		elapse(1500 * time.Millisecond)
-		equal(t, "attempts while releases wait", store.count("try")-before, 256)
+		equal(t, "attempts while releases wait", store.Count("try")-before, 256)
 		locktest.Lasts(t, kept, 2*ttl)
-		equal(t, "claims", store.claims(), 10001)
-		store.heal()
+		equal(t, "claims", store.Claims(), 10001)
+		store.Heal()
 	})
 }

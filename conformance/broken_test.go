@@ -14,6 +14,7 @@ import (
 	"github.com/distlock/distlock/internal/testkit/harness"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
+	_ "github.com/distlock/distlock/redislock"
 )
 
 const flawVariable, addressVariable = "DISTLOCK_TEST_FLAW", "DISTLOCK_TEST_REDIS"
@@ -23,7 +24,7 @@ const flawVariable, addressVariable = "DISTLOCK_TEST_FLAW", "DISTLOCK_TEST_REDIS
 func TestSuiteRejectsBrokenDrivers(t *testing.T) {
 	if flaw := os.Getenv(flawVariable); flaw != "" {
 		address := os.Getenv(addressVariable)
-		conformance.Run(t, harness.Redis(broken.URL(address, broken.Flaw(flaw)), redis.NewClient(&redis.Options{Addr: address})))
+		conformance.Run(t, harness.Redis(broken.URL("redis://"+address, broken.Flaw(flaw)), redis.NewClient(&redis.Options{Addr: address})))
 		return
 	}
 	server, self, name := testserver.Redis(t), locktest.Succeeds(os.Executable())(t), t.Name()

@@ -214,7 +214,7 @@ func newClaims(t *testing.T, locker *distlock.Locker, stem string, count int) []
 	t.Helper()
 	claims := make([]driver.Claim, count)
 	for i := range claims {
-		claims[i] = locktest.Succeeds(locker.Driver().NewClaim(driver.Request{Name: fmt.Sprint(stem, i), Listener: deaf{}}))(t)
+		claims[i] = locktest.Succeeds(locker.Driver().NewClaim(driver.Request{Name: fmt.Sprint(stem, i), Listener: locktest.Deaf{}}))(t)
 	}
 	return claims
 }
@@ -229,8 +229,3 @@ func holdInDriver(t *testing.T, locker *distlock.Locker, stem string, count int)
 	}
 	return claims
 }
-
-type deaf struct{}
-
-func (deaf) Wake() {}
-func (deaf) Lost() {}

@@ -33,14 +33,8 @@ func justAbove(t *testing.T, token, sequence int64) {
 	}
 }
 
-// deaf is the listener of a claim that a test drives.
-type deaf struct{}
-
-func (deaf) Wake() {}
-func (deaf) Lost() {}
-
 func newClaim(t *testing.T, locker *distlock.Locker, name string) driver.Claim {
-	return locktest.Succeeds(locker.Driver().NewClaim(driver.Request{Name: name, ID: claimid.New(), Listener: deaf{}}))(t)
+	return locktest.Succeeds(locker.Driver().NewClaim(driver.Request{Name: name, ID: claimid.New(), Listener: locktest.Deaf{}}))(t)
 }
 
 func TestRaise(t *testing.T) {

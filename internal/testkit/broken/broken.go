@@ -1,20 +1,17 @@
-// Package broken has drivers that each break one clause of the contract, to
-// show that the conformance suite and the torture test notice. Each is the
-// Redis driver with one flaw: broken://HOST?flaw=NAME.
+// Package broken gives a driver one flaw, to show that the conformance suite, the
+// simulation and the torture test notice.
 package broken
 
 import (
 	"context"
 	"errors"
+	"net/url"
 	"strings"
 	"sync/atomic"
 	"time"
 
-	"github.com/redis/go-redis/v9"
-
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	_ "github.com/distlock/distlock/redislock" // the sound driver
 )
 
 // A Flaw is one way to get a lock wrong.
@@ -42,37 +39,44 @@ const (
 	BreaksAnyHold      Flaw = "breaks-any-hold"
 )
 
-// URL opens the Redis at address through a driver with that flaw.
-func URL(address string, flaw Flaw) string { return "broken://" + address + "?flaw=" + string(flaw) }
+// URL opens the store at the URL sound through a driver with that flaw.
+func URL(sound string, flaw Flaw) string {
+	return "broken://" + string(flaw) + "?sound=" + url.QueryEscape(sound)
+}
 
-func init() { distlock.Register("broken", open) }
+func init() {
+	distlock.Register("broken", func(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
+		return Connector(Flaw(target.Hosts[0]), func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+			locker, err := distlock.Open(ctx, target.Params.Get("sound"), func(inner *driver.Config) { *inner = config })
+			if err != nil {
+				return nil, err
+			}
+			return locker.Driver(), nil // an unused Locker has nothing else to close
+		})(ctx, config)
+	})
+}
+
+// Connector gives the drivers of sound that flaw.
+func Connector(flaw Flaw, sound driver.Connector) driver.Connector {
+	return func(ctx context.Context, config driver.Config) (_ driver.Driver, err error) {
+		s := &store{flaw: flaw, config: config}
+		switch flaw {
+		case NeverExpires:
+			config.TTL = time.Hour
+		case LeaksAGoroutine:
+			go func() { select {} }()
+		}
+		s.Driver, err = sound(ctx, config)
+		return s, err
+	}
+}
 
 type store struct {
 	driver.Driver
-	sound   *distlock.Locker
-	flaw    Flaw
-	config  driver.Config
-	address string
-	tokens  atomic.Int64
+	flaw   Flaw
+	config driver.Config
+	tokens atomic.Int64
 }
-
-func open(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
-	s := &store{flaw: Flaw(target.Params.Get("flaw")), config: config, address: target.Hosts[0]}
-	if s.flaw == NeverExpires {
-		config.TTL = time.Hour
-	}
-	var err error
-	if s.sound, err = distlock.Open(ctx, "redis://"+s.address, func(inner *driver.Config) { *inner = config }); err != nil {
-		return nil, err
-	}
-	s.Driver = s.sound.Driver()
-	if s.flaw == LeaksAGoroutine {
-		go func() { select {} }()
-	}
-	return s, nil
-}
-
-func (s *store) Close(context.Context) error { return s.sound.Close() }
 
 func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
 	switch {
@@ -82,10 +86,16 @@ func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
 		request.Name += " for readers"
 	case s.flaw == GivesAnExtraPermit && request.Permits > 0:
 		request.Permits++
+	case s.flaw == HidesALoss:
+		request.Listener = ignoresLoss{request.Listener}
 	}
 	sound, err := s.Driver.NewClaim(request)
 	return &claim{Claim: sound, store: s, name: request.Name}, err
 }
+
+type ignoresLoss struct{ driver.Listener }
+
+func (ignoresLoss) Lost() {}
 
 func (s *store) Renew(ctx context.Context, claims []driver.Claim) []driver.Renewal {
 	sound := make([]driver.Claim, len(claims))
@@ -135,8 +145,42 @@ func (c *claim) Release(ctx context.Context) error {
 	}
 	err := c.Claim.Release(ctx)
 	if s.flaw == ReleasesAnyHolder && (errors.Is(err, driver.ErrLost) || err == nil && !c.held) {
-		client := redis.NewClient(&redis.Options{Addr: s.address, Dialer: s.config.Dial})
-		return errors.Join(err, client.Del(ctx, s.config.Prefix+":"+c.name).Err(), client.Close())
+		_ = inspector{s.Driver.Info().Inspector, BreaksAnyHold}.Break(ctx, c.name, driver.Claimant{})
 	}
 	return err
+}
+
+func (s *store) Info() driver.Info {
+	info := s.Driver.Info()
+	info.Results, info.Inspector = results{info.Results, s.flaw}, inspector{info.Inspector, s.flaw}
+	return info
+}
+
+type results struct {
+	driver.Results
+	flaw Flaw
+}
+
+func (r results) Save(ctx context.Context, result driver.Result) error {
+	switch r.flaw {
+	case ForgetsResults:
+		return nil
+	case RoundsTokens:
+		result.Token = int64(float64(result.Token))
+	}
+	return r.Results.Save(ctx, result)
+}
+
+type inspector struct {
+	driver.Inspector
+	flaw Flaw
+}
+
+func (i inspector) Break(ctx context.Context, name string, holder driver.Claimant) error {
+	if i.flaw == BreaksAnyHold {
+		if line, _ := i.Inspect(ctx, name); len(line) > 0 {
+			holder = line[0]
+		}
+	}
+	return i.Inspector.Break(ctx, name, holder)
 }

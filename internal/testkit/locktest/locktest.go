@@ -55,6 +55,14 @@ func Open(t testing.TB, url string, options ...distlock.Option) *distlock.Locker
 	return locker
 }
 
+// New is Open for a connector.
+func New(t testing.TB, connect driver.Connector, options ...distlock.Option) *distlock.Locker {
+	t.Helper()
+	locker := Succeeds(distlock.New(t.Context(), connect, options...))(t)
+	t.Cleanup(func() { _ = locker.Close() })
+	return locker
+}
+
 // OpenLinked returns a Locker behind a proxy of its own.
 func OpenLinked(t testing.TB, url string, options ...distlock.Option) (*distlock.Locker, *faultnet.Network) {
 	t.Helper()
@@ -171,6 +179,15 @@ func Eventually(t testing.TB, what string, holds func() bool) {
 		}
 	}
 }
+
+// Deaf is the listener of a claim that a test drives.
+type Deaf struct{}
+
+// Wake does nothing.
+func (Deaf) Wake() {}
+
+// Lost does nothing.
+func (Deaf) Lost() {}
 
 // A Log keeps what a Locker logs.
 type Log struct {

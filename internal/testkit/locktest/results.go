@@ -18,9 +18,7 @@ func OpenWithResults(t testing.TB, url string, limit int, wrap func(driver.Resul
 	if wrap != nil {
 		store.info.Results = wrap(store.info.Results)
 	}
-	locker := Succeeds(distlock.New(t.Context(), func(context.Context, driver.Config) (driver.Driver, error) { return store, nil }))(t)
-	t.Cleanup(func() { _ = locker.Close() })
-	return locker
+	return New(t, func(context.Context, driver.Config) (driver.Driver, error) { return store, nil })
 }
 
 type rewired struct {

@@ -7,11 +7,9 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"net"
 	"os"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -39,18 +37,6 @@ type clientSettings struct {
 	Direct map[string]string
 }
 
-// A report is a line from a client: a write to the resource, or a failure.
-type report struct {
-	Name  string
-	Token int64
-	// Shared marks a reader or a permit, which has no token and writes nothing.
-	Shared bool
-	// Asked is before Lock was called, Granted after it returned, and Live
-	// before the lease's context was last seen to be alive.
-	Asked, Granted, Live time.Duration
-	Failure              string
-}
-
 // An order is a line to a client.
 type order struct {
 	Verb string
@@ -58,10 +44,10 @@ type order struct {
 	Address string
 }
 
-// A client is a process that locks, writes and unlocks until it is told to stop.
+// A client is a process that runs a workload, and obeys orders.
 type client struct {
 	clientSettings
-	impaired atomic.Bool
+	workload
 
 	mu      sync.Mutex
 	reports *json.Encoder
@@ -84,12 +70,8 @@ func runClient(encoded string) error {
 	if err != nil {
 		return err
 	}
-	ctx, stop := context.WithCancel(context.Background())
-	defer stop()
-	var workers sync.WaitGroup
-	for i, attempt := range c.workers(locker) {
-		workers.Go(func() { c.work(ctx, attempt, rand.New(rand.NewPCG(c.Seed, uint64(i)))) })
-	}
+	c.workload = workload{ttl: c.TTL, step: 5 * time.Millisecond, now: now, say: c.report}
+	stop := c.start(locker, c.Seed)
 	for lines := bufio.NewScanner(os.Stdin); lines.Scan(); {
 		var next order
 		if err := json.Unmarshal(lines.Bytes(), &next); err != nil {
@@ -101,17 +83,15 @@ func runClient(encoded string) error {
 		}
 		// A lock of its own keeps the session alive, so that an orphan on it would stay.
 		stop()
-		workers.Wait()
 		if _, err := locker.Mutex(fmt.Sprint("anchor-", os.Getpid())).Lock(context.Background()); err != nil {
 			return err
 		}
 	}
 	stop()
-	workers.Wait()
 	return locker.Close()
 }
 
-func (c *client) say(r report) {
+func (c *client) report(r report) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	_ = c.reports.Encode(r) // if the parent is gone, SIGPIPE ends the process

@@ -1,3 +1,3 @@
-// Package torture has only tests. They run client processes against real
-// clusters, inject faults, and judge the history. See docs/testing.md.
+// Package torture has only tests. They run one workload under faults, and judge its history: in a
+// simulation on fake time, and with client processes against real clusters. See docs/testing.md.
 package torture

@@ -2,12 +2,16 @@ package torture
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"strings"
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/distlock/distlock/internal/testkit/locktest"
 )
 
 // A tenure is what is known of one lease. It was surely live from Granted to Live.
@@ -31,11 +35,21 @@ type incident struct {
 	opensWindow bool
 	// pid is the client that it hit, or 0 for a server.
 	pid int
+	// name is the one lock that it hit, or empty for all.
+	name string
+}
+
+func (i *incident) hits(t *tenure) bool {
+	return (i.pid == 0 || i.pid == t.pid) && (i.name == "" || i.name == t.Name)
 }
 
 // A history is the record of a run, and the resource that its clients write to.
 type history struct {
 	ttl time.Duration
+	now func() time.Duration
+	// timeout bounds each wait for progress after a fault has been healed.
+	timeout time.Duration
+	stalled bool
 
 	mu        sync.Mutex
 	tenures   map[tenureKey]*tenure
@@ -46,19 +60,19 @@ type history struct {
 	latest    map[tenureKey]*tenure // by name, and by name and client
 }
 
-func newHistory(ttl time.Duration) *history {
-	return &history{ttl: ttl, tenures: map[tenureKey]*tenure{}, writer: map[string]*tenure{}, latest: map[tenureKey]*tenure{}}
+func newHistory(ttl, timeout time.Duration, now func() time.Duration) *history {
+	return &history{ttl: ttl, now: now, timeout: timeout, tenures: map[tenureKey]*tenure{}, writer: map[string]*tenure{}, latest: map[tenureKey]*tenure{}}
 }
 
 // write is the resource: it refuses a token that is older than the newest it has seen.
 // Clients do not wait for it, so on a busy machine it also refuses writes that were only read late.
 func (h *history) write(pid int, r report) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
 	if r.Failure != "" {
-		h.failures = append(h.failures, fmt.Sprintf("error: client %d: %s", pid, r.Failure))
+		h.fail("error: client %d: %s", pid, r.Failure)
 		return
 	}
+	h.mu.Lock()
+	defer h.mu.Unlock()
 	key := tenureKey{pid, r.Name, r.Token, int64(r.Granted)}
 	own := h.tenures[key]
 	if own == nil {
@@ -82,6 +96,13 @@ func (h *history) write(pid int, r report) {
 	h.writer[r.Name] = own
 }
 
+// fail records a violation, whose text starts with its kind and a colon.
+func (h *history) fail(format string, arguments ...any) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	h.failures = append(h.failures, fmt.Sprintf(format, arguments...))
+}
+
 func (t *tenure) String() string {
 	return fmt.Sprintf("%s token %d of client %d, live %.3f to %.3f", t.Name, t.Token, t.pid, t.Granted.Seconds(), t.Live.Seconds())
 }
@@ -89,13 +110,13 @@ func (t *tenure) String() string {
 func (h *history) begin(i *incident) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	i.from, h.incidents = now(), append(h.incidents, i)
+	i.from, h.incidents = h.now(), append(h.incidents, i)
 }
 
 func (h *history) end(i *incident) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	i.to = now()
+	i.to = h.now()
 }
 
 func (h *history) leases() int {
@@ -117,6 +138,11 @@ func (h *history) judge() verdict {
 	defer h.mu.Unlock()
 	v := verdict{leases: len(h.all), violations: slices.Clone(h.failures)}
 	h.judgeSharing(&v)
+	for _, t := range h.all {
+		if t.Lost && !h.explainsLoss(t) {
+			v.violations = append(v.violations, fmt.Sprintf("loss: %v was healthy", t))
+		}
+	}
 	tenures := slices.DeleteFunc(slices.Clone(h.all), func(t *tenure) bool { return t.Shared })
 	slices.SortStableFunc(tenures, func(a, b *tenure) int { return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Token, b.Token)) })
 	var newer *tenure // of those with greater tokens, the first to be granted
@@ -169,10 +195,40 @@ func (h *history) judgeSharing(v *verdict) {
 // inWindow reports whether a fault let the store drop stale's lock, and stale found out within a TTL.
 func (h *history) inWindow(stale, newer *tenure) bool {
 	return slices.ContainsFunc(h.incidents, func(i *incident) bool {
-		recovered := cmp.Or(i.to, now())
-		return i.opensWindow && (i.pid == 0 || i.pid == stale.pid) &&
+		recovered := cmp.Or(i.to, h.now())
+		return i.opensWindow && i.hits(stale) &&
 			i.from < newer.Granted && stale.Asked < recovered && stale.Live < max(newer.Granted, recovered)+h.ttl
 	})
+}
+
+// explainsLoss reports whether a fault hit the holder within a TTL of its loss.
+func (h *history) explainsLoss(t *tenure) bool {
+	return slices.ContainsFunc(h.incidents, func(i *incident) bool {
+		return i.hits(t) && i.from <= t.Live && t.Live <= cmp.Or(i.to, h.now())+h.ttl
+	})
+}
+
+func (h *history) await(what string, holds func() bool) {
+	poll := time.NewTicker(50 * time.Millisecond)
+	defer poll.Stop()
+	for deadline := h.now() + h.timeout; !h.stalled && !holds(); <-poll.C {
+		if h.now() > deadline {
+			h.stalled = true
+			h.fail("stall: not within %v, at %.3f: %s", h.timeout, h.now().Seconds(), what)
+		}
+	}
+}
+
+// awaitProgress waits until every client and every name has had a new lease.
+func (h *history) awaitProgress(pids []int, names []string) {
+	since, leases := h.now(), h.leases()
+	h.await("twenty more leases", func() bool { return h.leases() >= leases+20 })
+	for _, pid := range pids {
+		h.await(fmt.Sprintf("client %d gets the quick lock", pid), func() bool { at, _ := h.lastLive(quickName, pid); return at > since })
+	}
+	for _, name := range names {
+		h.await("someone holds "+name, func() bool { at, _ := h.lastLive(name, 0); return at > since })
+	}
 }
 
 // lastLive says when a lease on name was last seen live, and whose it was. A pid other than 0 looks at that client alone.
@@ -185,7 +241,8 @@ func (h *history) lastLive(name string, pid int) (at time.Duration, holder int) 
 	return 0, 0
 }
 
-func (h *history) timeline() string {
+// keepTimeline writes the verdict and the history to a file, and returns its name.
+func (h *history) keepTimeline(t *testing.T, v verdict) string {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	var lines []string
@@ -201,7 +258,10 @@ func (h *history) timeline() string {
 		}
 	}
 	slices.Sort(lines)
-	return strings.Join(lines, "")
+	file := locktest.Succeeds(os.CreateTemp("", "distlock-timeline-*.txt"))(t)
+	_, err := file.WriteString(strings.Join(v.violations, "\n") + "\n\n" + strings.Join(lines, ""))
+	locktest.Must(t, errors.Join(err, file.Close()))
+	return file.Name()
 }
 
 func TestJudgeExcusesOnlyWhatAWindowExplains(t *testing.T) {
@@ -230,7 +290,7 @@ func TestJudgeExcusesOnlyWhatAWindowExplains(t *testing.T) {
 		"a reader in a window":  {[]lease{{1, 0, 10, 11, 30}, {2, 1, 10, 20, 40}}, incident{from: 15, to: 25, opensWindow: true}, ""},
 		"one token twice":       {[]lease{{1, 1, 10, 11, 19}, {2, 1, 10, 20, 22}}, incident{}, "token"},
 	} {
-		h := newHistory(10)
+		h := newHistory(10, 0, now)
 		h.incidents = []*incident{&c.fault}
 		for _, l := range c.leases {
 			h.write(l.pid, report{Name: "job", Token: l.token, Shared: l.token == 0, Asked: l.asked, Granted: l.granted, Live: l.live})

@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/exec"
 	"slices"
-	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
@@ -24,13 +23,10 @@ type run struct {
 	*testing.T
 	topology
 	*history
-	random *rand.Rand
-	names  []string
-	// timeout bounds each wait for progress after a fault has been healed.
-	timeout  time.Duration
+	random   *rand.Rand
+	names    []string
 	clients  [clients]*process
 	injected map[string]int
-	stalls   []string
 
 	clientDeck, serverDeck []int
 }
@@ -72,26 +68,22 @@ func (r *run) tell(p *process, next order) {
 
 // torture injects that many faults, or stops at the first violation.
 func torture(t *testing.T, on topology, seed uint64, faults int, timeout time.Duration) (*run, verdict) {
-	r := &run{T: t, topology: on, history: newHistory(on.TTL), random: rand.New(rand.NewPCG(seed, 0)), timeout: timeout, injected: map[string]int{}}
+	r := &run{T: t, topology: on, history: newHistory(on.TTL, timeout, now), random: rand.New(rand.NewPCG(seed, 0)), injected: map[string]int{}}
 	probe := locktest.Open(t, on.URL)
 	r.names = namesIn(probe.Guarantees())
 	locktest.Must(t, probe.Close())
 	for i := range r.clients {
 		r.clients[i] = r.spawn()
 	}
-	r.awaitProgress()
+	r.awaitProgress(r.pids(), r.names)
 	for done := 0; done < faults && r.clean(); {
 		done += r.round()
 	}
 	if r.clean() {
 		r.windUp()
 	}
-	v := r.judge()
-	v.violations = append(v.violations, r.stalls...)
-	return r, v
+	return r, r.judge()
 }
-
-func (r *run) clean() bool { return len(r.stalls) == 0 && len(r.judge().violations) == 0 }
 
 // round injects a fault into a client, a server or both, heals it, and waits for progress.
 func (r *run) round() (injected int) {
@@ -120,7 +112,7 @@ func (r *run) round() (injected int) {
 		heal()
 	}
 	r.await("the servers recover", func() bool { return r.healthy(r.Context()) })
-	r.awaitProgress()
+	r.awaitProgress(r.pids(), r.names)
 	for _, i := range incidents {
 		r.end(i)
 	}
@@ -164,25 +156,13 @@ func (r *run) clientFault() fault {
 	return f
 }
 
-func (r *run) awaitProgress() {
-	since, leases := now(), r.leases()
-	r.await("twenty more leases", func() bool { return r.leases() >= leases+20 })
-	for _, p := range r.clients {
-		r.await(fmt.Sprintf("client %d gets the quick lock", p.pid()), func() bool { at, _ := r.lastLive(quickName, p.pid()); return at > since })
-	}
-	for _, name := range r.names {
-		r.await("someone holds "+name, func() bool { at, _ := r.lastLive(name, 0); return at > since })
-	}
-}
+func (r *run) clean() bool { return len(r.judge().violations) == 0 }
 
-func (r *run) await(what string, holds func() bool) {
-	poll := time.NewTicker(50 * time.Millisecond)
-	defer poll.Stop()
-	for deadline := now() + r.timeout; len(r.stalls) == 0 && !holds(); <-poll.C {
-		if now() > deadline {
-			r.stalls = append(r.stalls, fmt.Sprintf("stall: not within %v, at %.3f: %s", r.timeout, now().Seconds(), what))
-		}
+func (r *run) pids() (pids []int) {
+	for _, p := range r.clients {
+		pids = append(pids, p.pid())
 	}
+	return pids
 }
 
 // windUp checks that nothing is left: first while the sessions live, and then after Close.
@@ -202,13 +182,4 @@ func (r *run) windUp() {
 		}
 	}
 	r.await("nothing is left in the store", func() bool { stored, err := r.leftovers(r.Context()); return err == nil && stored == 0 })
-}
-
-// keepTimeline returns the file's name.
-func (r *run) keepTimeline(v verdict) string {
-	file := locktest.Succeeds(os.CreateTemp("", "distlock-torture-*.txt"))(r)
-	_, err := file.WriteString(strings.Join(v.violations, "\n") + "\n\n" + r.timeline())
-	locktest.Must(r, err)
-	locktest.Must(r, file.Close())
-	return file.Name()
 }

@@ -27,6 +27,7 @@ var (
 	faults = flag.Int("faults", 10, "faults to inject into each topology")
 	trials = flag.Int("trials", 20, "holders to cut off on each backend")
 	seed   = flag.Uint64("seed", 1, "the seed of the faults, or 0 for a new one")
+	stores = flag.String("stores", "", "a pattern for the stores to simulate")
 )
 
 func TestMain(m *testing.M) {
@@ -63,7 +64,7 @@ func tortureAll(t *testing.T, seed uint64, sql bool) {
 				r, v := torture(t, on, seed, cmp.Or(on.faults, *faults), time.Minute)
 				t.Logf("%d faults, %d leases, %d overlaps in a window, %d late writes refused\n%v", len(r.incidents), v.leases, v.overlaps, v.refusedWrites, r.injected)
 				if len(v.violations) > 0 {
-					t.Errorf("seed %d: %s\nthe timeline is in %s", seed, v.violations[0], r.keepTimeline(v))
+					t.Errorf("seed %d: %s\nthe timeline is in %s", seed, v.violations[0], r.keepTimeline(t, v))
 				}
 			})
 		})
@@ -82,11 +83,11 @@ func TestBrokenDriversAreCaught(t *testing.T) {
 		running.Go(func() {
 			t.Run(string(flaw), func(t *testing.T) {
 				server := testserver.Redis(t)
-				on := newTopology(harness.Redis(broken.URL(server.Address, flaw), testserver.RedisClient(t, server)))
+				on := newTopology(harness.Redis(broken.URL("redis://"+server.Address, flaw), testserver.RedisClient(t, server)))
 				on.TTL = time.Second
 				r, v := torture(t, on, *seed, 200, 10*time.Second)
 				if !slices.ContainsFunc(v.violations, regexp.MustCompile("^("+want+"):").MatchString) {
-					t.Errorf("want %s, got %q\nthe timeline is in %s", want, v.violations, r.keepTimeline(v))
+					t.Errorf("want %s, got %q\nthe timeline is in %s", want, v.violations, r.keepTimeline(t, v))
 				}
 			})
 		})
