@@ -41,9 +41,14 @@ local function expireWithSharers()
   return last ~= nil
 end
 
--- Returns whether claim can hold together with the current holders.
+local function hasSharers()
+  return redis.call('EXISTS', sharers) == 1
+end
+
+-- Returns whether claim can hold together with the current holders. A shared hold with no sharers in this
+-- set belongs to a longer or shorter prefix that spells the same key. Its last sharer would delete the key.
 local function fits(holder, claim)
-  if not holder or holder ~= marker(claim) then
+  if not holder or holder ~= marker(claim) or not hasSharers() then
     return not holder
   end
   local permits = tonumber(holder:sub(5))

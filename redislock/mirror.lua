@@ -10,6 +10,10 @@ local function lastDeadline(set)
   return tonumber(redis.call('ZRANGE', set, -1, -1, 'WITHSCORES')[2]) or 0
 end
 
+function hasSharers()
+  return redis.call('EXISTS', sharers, oldSharers) > 0
+end
+
 function expireWithSharers()
   local last = math.max(lastDeadline(sharers), lastDeadline(oldSharers))
   for _, key in ipairs({hold, sharers, oldSharers}) do
