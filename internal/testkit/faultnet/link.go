@@ -87,11 +87,15 @@ func (l *link) write(request bool, chunks chan chunk) {
 	_, to := l.ends(request)
 	for c := range chunks {
 		time.Sleep(time.Until(c.due))
-		if l.admit(request, c) {
+		admitted, counted := l.admit(request, c), request && len(c.data) > 0
+		if counted { // before the write, so that a request which has been answered never counts as held back
+			l.network.change(func() { l.network.pending-- })
+		}
+		if admitted {
 			_, _ = to.Write(c.data) // the reader of that side meets the same failure
 		}
-		if request && len(c.data) > 0 {
-			l.network.change(func() { l.network.pending--; l.pending-- })
+		if counted {
+			l.network.change(func() { l.pending-- })
 		}
 	}
 }
