@@ -157,6 +157,12 @@ func TestDoReportsItsFunctionAndItsLease(t *testing.T) {
 			return nil
 		}))
 
+		func() {
+			defer func() { equal(t, "what was recovered", recover() == any(failure), true) }()
+			_ = locker.Do(t.Context(), "job", func(context.Context) error { panic(failure) })
+		}()
+		equal(t, "claims after a panic", store.Claims(), 0)
+
 		store.Inject(fault{There: ttl}, "release")
 		must(t, locker.Do(t.Context(), "slow release", func(context.Context) error { return nil }))
 
@@ -191,6 +197,21 @@ func TestCloseLeavesARunningFunctionItsLock(t *testing.T) {
 	}
 }
 
+func TestCloseWaitsForAFunctionThatWindsUp(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		closed := make(chan error)
+		must(t, locker.Do(t.Context(), "job", func(ctx context.Context) error {
+			go func() { closed <- locker.Close() }()
+			elapse(3 * time.Second)
+			equal(t, "the cause", context.Cause(ctx), distlock.ErrClosed)
+			locktest.Refused(t, store.open(t), "job")
+			return nil
+		}))
+		must(t, <-closed)
+		equal(t, "claims", store.Claims(), 0)
+	})
+}
+
 func TestCloseIsPromptInAnOutage(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		locktest.Lock(t, locker, "held")
@@ -220,6 +241,8 @@ func TestErrReadsTheClockWithoutWaitingForATimer(t *testing.T) {
 			default:
 			}
 			equal(t, "the cause", context.Cause(ctx), distlock.ErrLost)
+			token, _ := distlock.TokenFrom(ctx, "outer")
+			equal(t, "the outer token", token, outer.Token())
 			return nil
 		}))
 	})

@@ -112,6 +112,7 @@ func TestBadArgumentsAreReportedByLock(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		for want, mutexes := range map[string][]distlock.Mutex{
 			"give 1 to":    {locker.Semaphore("job", 0), locker.Semaphore("job", -1), locker.Semaphore("job", math.MaxInt)},
+			"1025 bytes":   {locker.Mutex(strings.Repeat("n", 1025))},
 			"at least one": {locker.MultiMutex(nil)},
 			"0 bytes":      {locker.MultiMutex([]string{"job", ""}), locker.Semaphore("", 1), locker.RWMutex("")},
 		} {
@@ -149,9 +150,12 @@ func TestNameThatIsLostWhileAnotherIsAwaitedIsTakenAgain(t *testing.T) {
 		elapse(ttl / 2)
 		must(t, blocker.Unlock(t.Context()))
 		lease := locktest.Granted(t, waiter, time.Millisecond)
-		if token, _ := distlock.TokenFrom(lease.Context(), "a"); token <= between || lease.Context().Err() != nil {
-			t.Errorf("token %d after %d, and %v", token, between, lease.Context().Err())
+		for name, want := range map[string]int64{"a": between + 64, "b": blocker.Token() + 64} { // each name counts on its own
+			token, _ := distlock.TokenFrom(lease.Context(), name)
+			equal(t, "the token of "+name, token, want)
 		}
+		equal(t, "the lease's own token", lease.Token(), 0)
+		must(t, lease.Context().Err())
 	})
 }
 

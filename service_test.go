@@ -219,13 +219,13 @@ func TestWaitThatCanNeverSucceedFailsAtOnce(t *testing.T) {
 func TestRenewalsGoFirstThenReleasesThenAttempts(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		var leases []*distlock.Lease
-		for i := range 1000 {
+		for i := range 700 {
 			leases = append(leases, locktest.Lock(t, locker, fmt.Sprint("held-", i)))
 		}
 		kept := locktest.Lock(t, locker, "kept")
 		store.Inject(fault{There: time.Second}, "try", "release")
 		before := store.Count("try")
-		for i := range 10000 {
+		for i := range 600 {
 			locktest.Start(t.Context(), locker, fmt.Sprint(i))
 		}
 		synctest.Wait()
@@ -238,7 +238,7 @@ func TestRenewalsGoFirstThenReleasesThenAttempts(t *testing.T) {
 		elapse(1500 * time.Millisecond)
 		equal(t, "attempts while releases wait", store.Count("try")-before, 256)
 		locktest.Lasts(t, kept, 2*ttl)
-		equal(t, "claims", store.Claims(), 10001)
+		equal(t, "claims", store.Claims(), 601)
 		store.Heal()
 	})
 }

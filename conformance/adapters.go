@@ -3,7 +3,6 @@ package conformance
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
 	"sync"
 
@@ -19,8 +18,6 @@ const (
 	asReader adapter = "Reader"
 	// asPermit uses a Semaphore with one permit.
 	asPermit adapter = "Semaphore"
-	// asSeveral uses a MultiMutex, with a second name that nobody else asks for.
-	asSeveral adapter = "MultiMutex"
 )
 
 func (a adapter) offered(g distlock.Guarantees) bool {
@@ -68,8 +65,6 @@ func (c contender) Mutex(name string, options ...distlock.LockOption) distlock.M
 		return readerOrWriter{c, name, c.RWMutex(name, options...)}
 	case asPermit:
 		return c.Semaphore(name, 1, options...)
-	case asSeveral:
-		return c.MultiMutex([]string{name + "~" + rand.Text(), name, name}, options...)
 	}
 	return c.Locker.Mutex(name, options...)
 }

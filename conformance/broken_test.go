@@ -1,8 +1,6 @@
 package conformance_test
 
 import (
-	"os"
-	"os/exec"
 	"strings"
 	"sync"
 	"testing"
@@ -12,55 +10,58 @@ import (
 	"github.com/distlock/distlock/conformance"
 	"github.com/distlock/distlock/internal/testkit/broken"
 	"github.com/distlock/distlock/internal/testkit/harness"
-	"github.com/distlock/distlock/internal/testkit/locktest"
+	"github.com/distlock/distlock/internal/testkit/testchild"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 	_ "github.com/distlock/distlock/redislock"
 )
 
-const flawVariable, addressVariable = "DISTLOCK_TEST_FLAW", "DISTLOCK_TEST_REDIS"
+var checkThatFinds = map[broken.Flaw]string{
+	broken.GrantsWhenBusy:     "MutualExclusion/AmongLockers",
+	broken.NeverExpires:       "DeadlockFreedom/KilledHolder",
+	broken.ReleasesAnyHolder:  "OwnerOnlyRelease/UnlockAfterTheStoreDroppedIt",
+	broken.DoesNotRenew:       "Renewal/HolderOutlastsItsTTLAndItsContext Leadership/SuccessorStartsOnceTheLeaderHasWoundUp",
+	broken.TrustsSilence:      "ToldFirst/Blackhole",
+	broken.CountsTokensAlone:  "Fencing/TokensRiseAcrossLockers",
+	broken.KeepsWaitersPlaces: "NothingLeftBehind/CancelledWait",
+	broken.Polls:              "FairAndQuiet/WaitersAreWokenAndSendOnlyHeartbeats",
+	broken.CallsAnOutageBusy:  "PromptAndHonest/Cut",
+	broken.LeaksAGoroutine:    "CleanEnd/NoGoroutineIsLeft",
+	broken.FoldsCase:          "Names/EachIsALockOfItsOwn",
+	broken.ReadsApart:         "Readers/ShareAndKeepAWriterOut",
+	broken.GivesAnExtraPermit: "Permits/ThatManyHoldAndNoMore",
+	broken.HidesALoss:         "SeveralNames/LosingOneEndsTheLease",
+	broken.ForgetsResults:     "Results/FunctionRunsOnce",
+	broken.RoundsTokens:       "Results/OlderTokenDoesNotOverwrite",
+	broken.BreaksAnyHold:      "Inspection/BreakSparesALaterHold",
+}
 
-// The suite runs in a child process, since it is meant to fail. Each check also
-// runs without the flaw, to show that nothing else fails it.
+// The suite runs in a child process, since it is meant to fail. It also runs
+// with no flaw, to show that nothing else fails it.
 func TestSuiteRejectsBrokenDrivers(t *testing.T) {
-	if flaw := os.Getenv(flawVariable); flaw != "" {
-		address := os.Getenv(addressVariable)
-		conformance.Run(t, harness.Redis(broken.URL("redis://"+address, broken.Flaw(flaw)), redis.NewClient(&redis.Options{Addr: address})))
+	if part := testchild.Part(); part != nil {
+		conformance.Run(t, harness.Redis(broken.URL("redis://"+part[0], broken.Flaw(part[1])), redis.NewClient(&redis.Options{Addr: part[0]})))
 		return
 	}
-	server, self, name := testserver.Redis(t), locktest.Succeeds(os.Executable())(t), t.Name()
+	address := testserver.Redis(t).Address
 	var running sync.WaitGroup
 	defer running.Wait()
-	for check, brokenBy := range map[string]broken.Flaw{
-		"MutualExclusion/AmongLockers":                      broken.GrantsWhenBusy,
-		"DeadlockFreedom/KilledHolder":                      broken.NeverExpires,
-		"OwnerOnlyRelease/UnlockAfterTheStoreDroppedIt":     broken.ReleasesAnyHolder,
-		"Renewal/HolderOutlastsItsTTLAndItsContext":         broken.DoesNotRenew,
-		"ToldFirst/Blackhole":                               broken.TrustsSilence,
-		"Fencing/TokensRiseAcrossLockers":                   broken.CountsTokensAlone,
-		"NothingLeftBehind/CancelledWait":                   broken.KeepsWaitersPlaces,
-		"FairAndQuiet/WaitersAreWokenAndSendOnlyHeartbeats": broken.Polls,
-		"PromptAndHonest/Cut":                               broken.CallsAnOutageBusy,
-		"CleanEnd/NoGoroutineIsLeft":                        broken.LeaksAGoroutine,
-		"Names/EachIsALockOfItsOwn":                         broken.FoldsCase,
-
-		"Readers/ShareAndKeepAWriterOut":                    broken.ReadsApart,
-		"Permits/ThatManyHoldAndNoMore":                     broken.GivesAnExtraPermit,
-		"SeveralNames/LosingOneEndsTheLease":                broken.HidesALoss,
-		"Leadership/SuccessorStartsOnceTheLeaderHasWoundUp": broken.DoesNotRenew,
-		"Results/FunctionRunsOnce":                          broken.ForgetsResults,
-		"Results/OlderTokenDoesNotOverwrite":                broken.RoundsTokens,
-		"Inspection/BreakSparesALaterHold":                  broken.BreaksAnyHold,
-	} {
+	run := func(flaw broken.Flaw, verdict string, checks ...string) {
 		running.Go(func() {
-			t.Run(check, func(t *testing.T) {
-				for flaw, verdict := range map[broken.Flaw]string{broken.None: "PASS", brokenBy: "FAIL"} {
-					child := exec.CommandContext(t.Context(), self, "-test.v", "-test.run", name+"/"+check+"$")
-					child.Env = append(os.Environ(), flawVariable+"="+string(flaw), addressVariable+"="+server.Address)
-					if output, _ := child.CombinedOutput(); !strings.Contains(string(output), "--- "+verdict+": "+name+"/"+check) {
-						t.Errorf("with the flaw %q, want %s:\n%s", flaw, verdict, output)
-					}
+			pattern := t.Name() + "/" + strings.Join(checks, "$|"+t.Name()+"/") + "$"
+			child := testchild.Command(t, address, string(flaw))
+			child.Args = append(child.Args, "-test.v", "-test.run", pattern)
+			output, _ := child.CombinedOutput()
+			for _, check := range checks {
+				if !strings.Contains(string(output), "--- "+verdict+": "+t.Name()+"/"+check) {
+					t.Errorf("with the flaw %q, want %s of %s:\n%s", flaw, verdict, check, output)
 				}
-			})
+			}
 		})
 	}
+	var all []string
+	for flaw, checks := range checkThatFinds {
+		run(flaw, "FAIL", strings.Fields(checks)...)
+		all = append(all, strings.Fields(checks)...)
+	}
+	run(broken.None, "PASS", all...)
 }

@@ -2,6 +2,7 @@ package conformance
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -137,7 +138,7 @@ type child struct {
 // spawn returns once the child has opened the store. The child starts its task when proceed is called.
 func (f *fixture) spawn(p task) *child {
 	f.Helper()
-	p.URL, p.Prefix, p.TTL = f.URL, f.prefix, f.TTL
+	p.URL, p.Prefix, p.TTL = f.URL, f.prefix, cmp.Or(p.TTL, f.TTL)
 	if p.Adapter == plain && (f.roles.adapter != asReader || f.roles.claimReader(nil, name) != nil) {
 		p.Adapter = f.roles.adapter
 	}
@@ -146,7 +147,7 @@ func (f *fixture) spawn(p task) *child {
 	self, err := os.Executable()
 	f.must(err)
 	command := exec.Command(self, "-"+childFlag)
-	command.Env = append(os.Environ(), childEnv+"="+string(encoded))
+	command.Env = append(os.Environ(), childEnv+"="+string(encoded), "GORACE=atexit_sleep_ms=0 "+os.Getenv("GORACE"))
 	command.Stderr = os.Stderr
 	stdin, err := command.StdinPipe()
 	f.must(err)

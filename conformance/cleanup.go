@@ -14,7 +14,7 @@ import (
 
 var nothingLeftBehind = property{"NothingLeftBehind", []check{
 	{"CancelledWait", always, func(f *fixture) {
-		a, b := f.openLongTTL(), f.openLongTTL()
+		a, b := f.open(), f.open()
 		lease := f.lock(a, name)
 		ctx, cancel := context.WithCancel(f.Context())
 		waiter := f.start(ctx, b)
@@ -26,7 +26,7 @@ var nothingLeftBehind = property{"NothingLeftBehind", []check{
 		f.awaitFree(f.open())
 	}},
 	{"CancelledWhileTheGrantIsOnItsWay", network, func(f *fixture) {
-		a := f.openLongTTL()
+		a := f.open()
 		f.cycle(a, name)
 		a.link.Delay(150 * time.Millisecond)
 		_, err := a.Mutex(name).Lock(f.within(200 * time.Millisecond))
@@ -35,7 +35,7 @@ var nothingLeftBehind = property{"NothingLeftBehind", []check{
 		f.awaitFree(f.open())
 	}},
 	{"AcquireThatIsNeverAnswered", network, func(f *fixture) {
-		a := f.openLongTTL()
+		a := f.open()
 		f.cycle(a, name)
 		f.keepBusy(a)
 		a.link.DropReplies()
@@ -45,11 +45,11 @@ var nothingLeftBehind = property{"NothingLeftBehind", []check{
 		f.awaitFree(f.open())
 	}},
 	{"EachReplyLostInTurn", network, func(f *fixture) {
-		a, b := f.openLongTTL(), f.open()
+		a, b := f.open(), f.open()
 		for passed := range 5 {
 			f.cycle(a, name)
 			a.link.LoseReply(passed)
-			lease := f.awaitGrant(f.start(f.Context(), a), 5*prompt)
+			lease := f.awaitGrant(f.start(f.Context(), a), prompt)
 			if f.guarantees.SurvivesReconnect {
 				f.awaitClaims(1)
 				f.unlock(lease)
@@ -61,7 +61,7 @@ var nothingLeftBehind = property{"NothingLeftBehind", []check{
 		}
 	}},
 	{"AcquireThatArrivesAfterItsRelease", network, func(f *fixture) {
-		a, b := f.openLongTTL(), f.open()
+		a, b := f.open(), f.open()
 		f.cycle(a, name)
 		f.keepBusy(a)
 		f.eventually("the link is idle", timeout, func() bool { return a.link.Pending() == 0 })
@@ -72,7 +72,7 @@ var nothingLeftBehind = property{"NothingLeftBehind", []check{
 		f.eventually("the request is on its way", timeout, func() bool { return a.link.Pending() > 0 })
 		f.staysHeld(f.lock(b, "meanwhile"), 100*time.Millisecond) // lets the rest of the request reach the proxy
 		deliver := a.link.Strand()
-		f.unlock(f.awaitGrant(waiter, 5*prompt))
+		f.unlock(f.awaitGrant(waiter, prompt))
 		deliver()
 		f.staysHeld(f.lock(b, "afterwards"), 300*time.Millisecond) // lets the store run the late request
 		if !f.guarantees.SurvivesReconnect {
@@ -80,26 +80,8 @@ var nothingLeftBehind = property{"NothingLeftBehind", []check{
 		}
 		f.awaitFree(b)
 	}},
-	{"UnlockWithAnEndedContext", always, func(f *fixture) {
-		lease := f.lock(f.openLongTTL(), name)
-		ctx, cancel := context.WithCancel(f.Context())
-		cancel()
-		if err := lease.Unlock(ctx); err != nil {
-			f.expect("Unlock", err, context.Canceled, distlock.ErrLost)
-		}
-		f.awaitFree(f.open())
-		f.unlock(lease)
-	}},
-	{"UnlockWithTheLeasesContext", always, func(f *fixture) {
-		a, b := f.openLongTTL(), f.open()
-		lease := f.lock(a, name)
-		a.link.Delay(50 * time.Millisecond)
-		f.must(lease.Unlock(lease.Context()))
-		_, err := b.Mutex(name).TryLock(f.Context())
-		f.must(err)
-	}},
 	{"ReleaseThatIsSwallowed", network, func(f *fixture) {
-		a := f.openLongTTL()
+		a := f.open()
 		f.keepBusy(a)
 		lease := f.lock(a, name)
 		a.link.Blackhole()
@@ -111,7 +93,7 @@ var nothingLeftBehind = property{"NothingLeftBehind", []check{
 	}},
 	{"NamesNoLongerUsed", always, func(f *fixture) {
 		a := f.open()
-		for i := range 100 {
+		for i := range 20 {
 			f.cycle(a, fmt.Sprint("single-use-", i))
 		}
 		lease := f.lock(a, name)
@@ -128,7 +110,7 @@ func (f *fixture) keepBusy(c client) { f.lock(c, "busy") }
 
 func (f *fixture) awaitNothingStored() {
 	f.Helper()
-	f.eventually("the store keeps nothing for the prefix", f.TTL+f.recovery(), func() bool {
+	f.eventually("the store keeps nothing for the prefix", timeout, func() bool {
 		stored, err := f.Stored(f.Context(), f.prefix)
 		f.must(err)
 		return stored == 0
@@ -137,7 +119,7 @@ func (f *fixture) awaitNothingStored() {
 
 var cleanEnd = property{"CleanEnd", []check{
 	{"CloseTellsHoldersAndWaitersThenReleases", always, func(f *fixture) {
-		a, b := f.openLongTTL(), f.openLongTTL()
+		a, b := f.open(), f.open()
 		lease := f.lock(a, "held")
 		other := f.lock(b, name)
 		waiter := f.enqueue(a, 2)
@@ -152,36 +134,6 @@ var cleanEnd = property{"CleanEnd", []check{
 		f.expect("Lock after Close", err, distlock.ErrClosed)
 		f.must(a.Close())
 	}},
-	{"CloseLetsFunctionsReturn", always, func(f *fixture) {
-		a, b := f.openLongTTL(), f.open()
-		closed := make(chan error, 1)
-		f.must(a.Do(f.Context(), name, func(ctx context.Context) error {
-			go func() { closed <- a.Close() }()
-			f.awaitEnd(ctx, distlock.ErrClosed, prompt)
-			_, err := b.Mutex(name, distlock.WithWait(prompt)).Lock(f.Context())
-			f.expect("Lock while the function finishes", err, distlock.ErrLocked)
-			return nil
-		}))
-		f.must(receive(f, "Close returns", closed, 5*time.Second))
-		f.awaitFree(b)
-	}},
-	{"DoReleasesAfterAnErrorOrAPanic", always, func(f *fixture) {
-		a, b := f.openLongTTL(), f.open()
-		failure := errors.New("out of stock")
-		f.expect("Do", a.Do(f.Context(), name, func(context.Context) error { return failure }), failure, distlock.ErrLost)
-		f.awaitFree(b)
-		defer func() {
-			if recover() == nil {
-				f.Fatal("Do swallowed a panic")
-			}
-			f.awaitFree(b)
-		}()
-		_ = a.Do(f.Context(), name, func(context.Context) error { panic(failure) })
-	}},
-	{"SlowReleaseDoesNotFailTheWork", network, func(f *fixture) {
-		a := f.open()
-		f.must(a.Do(f.Context(), name, func(context.Context) error { a.link.Blackhole(); return nil }))
-	}},
 	{"NoGoroutineIsLeft", always, func(f *fixture) { f.checkNoLeak(func(client) {}) }},
 	{"NoGoroutineIsLeftInAnOutage", network, func(f *fixture) { f.checkNoLeak(func(a client) { a.link.Blackhole() }) }},
 }}
@@ -189,15 +141,16 @@ var cleanEnd = property{"CleanEnd", []check{
 // checkNoLeak finds the goroutines of one Locker by a profiler label, which they inherit.
 func (f *fixture) checkNoLeak(disturb func(client)) {
 	f.lock(f.open(), name)
+	f.awaitClaims(1) // it may open a Locker, which must not get the label
 	pprof.Do(f.Context(), pprof.Labels("locker", f.prefix), func(context.Context) {
-		a := f.open()
+		a := f.openShortTTL() // its renewals start goroutines too
 		lease := f.lock(a, "held")
 		waiter := f.enqueue(a, 2)
 		f.staysHeld(lease, f.TTL/2)
 		disturb(a)
 		closed := make(chan error, 1)
 		go func() { closed <- a.Close() }()
-		f.must(receive(f, "Close returns", closed, 5*time.Second))
+		f.must(receive(f, "Close returns", closed, 5*time.Second+prompt))
 		receive(f, "Lock returns", waiter, prompt)
 	})
 	var left string

@@ -4,16 +4,20 @@
 // suite uses the public API only, with separate Lockers as contenders. It puts
 // each Locker behind a loopback proxy of its own, through driver.Config.Dial,
 // and runs the test binary again for the holders that it kills and freezes.
+//
+// The checks assert what came before what, with long TTLs and generous limits. Only those
+// whose subject is expiry use a short TTL. If a check misses a limit while the test process
+// was paused, it shows as skipped and runs again, up to three times. Two holders always fail.
 package conformance
 
 import (
 	"context"
-	"slices"
 	"sync"
 	"testing"
 	"time"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/timing"
 )
 
 // A Harness lets the suite open a store and see what it contains. The suite gives
@@ -28,7 +32,7 @@ type Harness struct {
 	Tick time.Duration
 
 	// Claims counts the holders and waiters of one name. It may be nil for a
-	// backend that is not fair.
+	// backend that is not fair, whose claims are then counted with Inspect if it has that.
 	Claims func(ctx context.Context, prefix, name string) (int, error)
 	// Stored counts everything that the store keeps for a prefix, including
 	// results. It leaves out bookkeeping whose size has a fixed bound.
@@ -71,28 +75,21 @@ func allOf(needs ...func(distlock.Guarantees) bool) func(distlock.Guarantees) bo
 	}
 }
 
-// The properties of one stage run concurrently, because they mostly wait. Those that
-// keep the processor busy are in another stage than those that measure time.
+// The properties of one stage run together, because they mostly wait.
 var stages = [][]property{
-	{mutualExclusion, fencing, names, results, declared},
-	{deadlockFreedom, ownerOnlyRelease, renewal, toldFirst},
-	{nothingLeftBehind, cleanEnd, inspection},
-	{fairAndQuiet, promptAndHonest, service},
-	{readers, leadership}, // apart from the next stage, because together they open too many connections at once
-	{permits, severalNames},
+	{
+		mutualExclusion, deadlockFreedom, ownerOnlyRelease, renewal, toldFirst, fencing, nothingLeftBehind, fairAndQuiet,
+		promptAndHonest, cleanEnd, names, readers, permits, severalNames, leadership, results, inspection, service, declared,
+	},
 	{raisedTokens}, // alone, because a store may have one counter for all prefixes
 }
 
 var adaptedStages = [][]property{
-	{mutualExclusion, nothingLeftBehind},
-	{deadlockFreedom, ownerOnlyRelease, renewal, toldFirst},
-	{fairAndQuiet, promptAndHonest, cleanEnd},
+	{mutualExclusion, deadlockFreedom, ownerOnlyRelease, renewal, toldFirst, nothingLeftBehind, fairAndQuiet, promptAndHonest, cleanEnd},
 }
 
-// checksOfDo lists the checks of Locker.Do. RunAdapted leaves them out, because the other primitives have no Do.
-var checksOfDo = []string{
-	"NestedLockShowsTheLossOfTheOuter", "CloseLetsFunctionsReturn", "DoReleasesAfterAnErrorOrAPanic", "SlowReleaseDoesNotFailTheWork",
-}
+// checksAtOnce keeps the suite within a server's limit on connections.
+const checksAtOnce = 24
 
 // Run checks every clause of the contract and every primitive, each in its own
 // subtest. It skips only the checks that the backend's Guarantees rule out.
@@ -101,11 +98,11 @@ func Run(t *testing.T, harness Harness) {
 	runStages(t, harness, stages, plain)
 }
 
-// RunAdapted checks the clauses again with a reader, a permit and a lock on
-// several names in the place of a Mutex. It takes twice as long as [Run].
+// RunAdapted checks the clauses again with a reader, and with a permit, in the
+// place of a Mutex. It takes about as long as [Run].
 func RunAdapted(t *testing.T, harness Harness) {
 	t.Helper()
-	for _, via := range []adapter{asReader, asPermit, asSeveral} {
+	for _, via := range []adapter{asReader, asPermit} {
 		t.Run(string(via), func(t *testing.T) { runStages(t, harness, adaptedStages, via) })
 	}
 }
@@ -126,18 +123,17 @@ func runStages(t *testing.T, harness Harness, stages [][]property, via adapter) 
 	if !via.offered(guarantees) {
 		t.Skipf("not offered by %+v", guarantees)
 	}
-	if via == asPermit || via == asSeveral {
+	if via == asPermit {
 		guarantees.Fencing = false // so the checks require tokens of 0
 	}
+	places := make(chan struct{}, checksAtOnce)
 	for _, stage := range stages {
 		concurrently(stage, func(p property) {
 			t.Run(p.name, func(t *testing.T) {
-				logPauses(t)
 				concurrently(p.checks, func(c check) {
-					if via != plain && slices.Contains(checksOfDo, c.name) {
-						return
-					}
-					t.Run(c.name, func(t *testing.T) {
+					places <- struct{}{}
+					defer func() { <-places }()
+					timing.Run(t, c.name, func(t *testing.T) {
 						if !c.needs(guarantees) {
 							t.Skipf("not promised by %+v", guarantees)
 						}
@@ -147,24 +143,6 @@ func runStages(t *testing.T, harness Harness, stages [][]property, via adapter) 
 			})
 		})
 	}
-}
-
-// logPauses notes each time that this process could not run, until t ends. A check that
-// fails during such a pause may have missed its time limit through no fault of the backend.
-func logPauses(t *testing.T) {
-	const step, shortest = 50 * time.Millisecond, 150 * time.Millisecond
-	var watching sync.WaitGroup
-	t.Cleanup(watching.Wait)
-	start := time.Now()
-	watching.Go(func() {
-		for t.Context().Err() == nil {
-			due := time.Now().Add(step)
-			time.Sleep(step)
-			if pause := time.Since(due); pause >= shortest {
-				t.Logf("the test process did not run for %.2fs, from %.2fs after these checks began", pause.Seconds(), due.Sub(start).Seconds())
-			}
-		}
-	})
 }
 
 // concurrently runs every item at once. t.Parallel would allow only one test for each processor.

@@ -3,7 +3,6 @@ package conformance
 import (
 	"context"
 	"errors"
-	"fmt"
 	"os"
 	"path/filepath"
 	"strconv"
@@ -34,22 +33,13 @@ var mutualExclusion = property{"MutualExclusion", []check{
 		}
 		f.contend(mutexes, 10)
 	}},
-	{"AmongGoroutines", always, func(f *fixture) {
-		c := f.open()
-		shared := c.Mutex(name)
-		var mutexes []distlock.Mutex
-		for range 50 {
-			mutexes = append(mutexes, shared, c.Mutex(name))
-		}
-		f.contend(mutexes, 2)
-	}},
 	{"AmongProcesses", processes, func(f *fixture) {
 		const children, increments = 3, 30
 		counter := filepath.Join(f.TempDir(), "counter")
 		f.must(os.WriteFile(counter, []byte("0"), 0o600))
 		var all []*child
 		for range children {
-			all = append(all, f.spawn(task{Counter: counter, Increments: increments}))
+			all = append(all, f.spawn(task{Counter: counter, Increments: increments, TTL: longTTL}))
 		}
 		for _, c := range all {
 			c.proceed()
@@ -115,25 +105,12 @@ var fencing = property{"Fencing", []check{
 		f.expectRising(lease.Token(), f.awaitGrant(waiter, timeout).Token())
 	}},
 	{"TokensRiseAfterIdleTime", always, func(f *fixture) {
-		a := f.open()
+		a := f.openShortTTL()
 		earlier := f.cycle(a, name)
 		f.must(a.Close())
 		f.awaitNothingStored()
 		f.staysHeld(f.lock(f.open(), "meanwhile"), f.TTL+f.Tick)
 		f.expectRising(earlier, f.cycle(f.open(), name))
-	}},
-	{"ContextCarriesTokens", always, func(f *fixture) {
-		a := f.open()
-		outer := f.lock(a, "outer")
-		f.must(a.Do(outer.Context(), name, func(ctx context.Context) error {
-			if token, ok := distlock.TokenFrom(ctx, "outer"); !ok || token != outer.Token() {
-				return fmt.Errorf("the outer token is %d, %t; want %d", token, ok, outer.Token())
-			}
-			if token, ok := distlock.TokenFrom(ctx, name); !ok || (token > 0) != f.guarantees.Fencing {
-				return fmt.Errorf("the inner token is %d, %t", token, ok)
-			}
-			return nil
-		}))
 	}},
 }}
 
@@ -150,13 +127,13 @@ var awkwardNames = []string{
 var names = property{"Names", []check{
 	{"EachIsALockOfItsOwn", always, func(f *fixture) {
 		var a client
-		b := f.openLongTTL()
+		b := f.open()
 		// All the names are held at once. Several Lockers share them, because a backend may limit how many one Locker holds.
 		const atOnce = 16
 		var leases []*distlock.Lease
 		for i, awkward := range awkwardNames {
 			if i%atOnce == 0 {
-				a = f.openLongTTL()
+				a = f.open()
 			}
 			lease, err := a.Mutex(awkward).TryLock(f.Context())
 			f.must(err)
@@ -168,17 +145,35 @@ var names = property{"Names", []check{
 			f.cycle(b, awkward)
 		}
 	}},
-	{"InvalidOnesAreRefused", always, func(f *fixture) {
-		a := f.open()
-		for _, invalid := range []string{"", strings.Repeat("n", 1025)} {
-			_, err := a.Mutex(invalid).Lock(f.Context())
-			f.expect("Lock", err, distlock.ErrInvalidName)
-		}
-	}},
 	{"PrefixesAreApart", always, func(f *fixture) {
 		f.lock(f.open(), "xjob")
 		f.lock(f.open(), name)
 		_, err := f.open(distlock.WithPrefix(f.prefix + "x")).Mutex(name).TryLock(f.Context())
 		f.must(err)
 	}},
+	// A store may join prefix and name into one key, so these two may be one lock. Neither may end the other's hold.
+	{"PrefixWithASeparatorEndsNoOtherHold", always, func(f *fixture) {
+		outer := f.open()
+		for _, separator := range []string{":", "/"} {
+			inner := f.open(distlock.WithPrefix(f.prefix + separator + "a"))
+			sides := []distlock.RWMutex{outer.RWMutex("a" + separator + name), inner.RWMutex(name)}
+			for i, own := range sides {
+				other := sides[1-i]
+				f.checkUndisturbed(own, own.Lock, other.TryLock)
+				if f.guarantees.Readers {
+					f.checkUndisturbed(own, own.RLock, other.TryRLock)
+				}
+			}
+		}
+	}},
 }}
+
+// checkUndisturbed checks that a hold on own keeps writers out after another caller has come and gone.
+func (f *fixture) checkUndisturbed(own distlock.Mutex, hold, visit lockFunc) {
+	lease := f.take(hold)
+	if err := withLock(f.Context(), visit, func(context.Context) error { return nil }); !errors.Is(err, distlock.ErrLocked) {
+		f.must(err)
+	}
+	f.expectBusy("a writer beside the holder", own.TryLock)
+	f.unlock(lease)
+}

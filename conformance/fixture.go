@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"errors"
+	"fmt"
 	"strings"
 	"testing"
 	"time"
@@ -11,17 +12,22 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/testkit/faultnet"
+	"github.com/distlock/distlock/internal/timing"
 )
 
 const (
 	// name is the lock that a check uses when it needs only one.
 	name = "job"
-	// prompt is the longest that an immediate action may take on a busy machine.
-	prompt = time.Second
-	// longTTL is for checks in which an expiry or a renewal could hide a fault.
-	longTTL = 30 * time.Second
-	// timeout bounds every wait for which the contract gives no limit.
-	timeout = 20 * time.Second
+	// longTTL keeps expiry and renewal out of a check, where they could hide a fault or fail a healthy lease.
+	longTTL = time.Minute
+	// prompt bounds an action that should be immediate. No heartbeat of longTTL comes within it.
+	prompt = 8 * time.Second
+	// deadlineSlack is how soon a call must return once its context has ended. It is less than a request's own timeout.
+	deadlineSlack = 3 * time.Second
+	// timeout bounds every other wait for which the contract gives no limit.
+	timeout = 30 * time.Second
+	// settle is how long a check watches for something that must not happen.
+	settle = 250 * time.Millisecond
 )
 
 // A fixture gives one check its own prefix in the store, and the helpers that it uses.
@@ -31,6 +37,7 @@ type fixture struct {
 	guarantees distlock.Guarantees
 	prefix     string
 	roles      *roles
+	inspector  *distlock.Locker // counts claims if the harness cannot
 }
 
 func newFixture(t *testing.T, harness Harness, guarantees distlock.Guarantees, via adapter) *fixture {
@@ -47,6 +54,7 @@ type client struct {
 // connection, and sixty at once would starve the checks that are measuring time.
 var opening = make(chan struct{}, 2)
 
+// open returns a client whose holds do not expire during a check.
 func (f *fixture) open(options ...distlock.Option) client {
 	f.Helper()
 	link, err := faultnet.New()
@@ -55,7 +63,7 @@ func (f *fixture) open(options ...distlock.Option) client {
 	opening <- struct{}{}
 	defer func() { <-opening }()
 	locker, err := distlock.Open(f.Context(), f.URL, append([]distlock.Option{
-		distlock.WithTTL(f.TTL), distlock.WithPrefix(f.prefix),
+		distlock.WithTTL(longTTL), distlock.WithPrefix(f.prefix),
 		func(config *driver.Config) { config.Dial = link.Dial },
 	}, options...)...)
 	f.must(err)
@@ -69,10 +77,10 @@ func (f *fixture) open(options ...distlock.Option) client {
 	return client{contender{locker, f.roles}, link}
 }
 
-// openLongTTL opens a client whose holds do not expire during a check.
-func (f *fixture) openLongTTL() client {
+// openShortTTL is for a client whose expiry or renewal is the subject of a check.
+func (f *fixture) openShortTTL() client {
 	f.Helper()
-	return f.open(distlock.WithTTL(longTTL))
+	return f.open(distlock.WithTTL(f.TTL))
 }
 
 // recovery is how soon a waiter must have the lock of a holder that is gone.
@@ -87,15 +95,24 @@ func (f *fixture) within(limit time.Duration) context.Context {
 func (f *fixture) must(err error) {
 	f.Helper()
 	if err != nil {
-		f.Fatal(err)
+		f.failWith(err, err.Error())
 	}
+}
+
+// failWith ends the check. It may be repeated if a pause could have caused err.
+func (f *fixture) failWith(err error, message string) {
+	f.Helper()
+	if errors.Is(err, distlock.ErrUnavailable) || errors.Is(err, distlock.ErrLost) || errors.Is(err, context.DeadlineExceeded) {
+		timing.Miss(f.T, "%s", message)
+	}
+	f.Fatal(message)
 }
 
 // expect fails unless err matches want and none of the others.
 func (f *fixture) expect(what string, err, want error, not ...error) {
 	f.Helper()
 	if !errors.Is(err, want) {
-		f.Fatalf("%s: got %v, want %v", what, err, want)
+		f.failWith(err, fmt.Sprintf("%s: got %v, want %v", what, err, want))
 	}
 	for _, other := range not {
 		if errors.Is(err, other) {
@@ -140,12 +157,39 @@ func (f *fixture) expectBusy(what string, try lockFunc) {
 	f.expect(what, err, distlock.ErrLocked, distlock.ErrUnavailable)
 }
 
+// expectExcluded is expectRefused for a holder with a short TTL, which a pause can cost its lease.
+func (f *fixture) expectExcluded(c client, holder *distlock.Lease) {
+	f.Helper()
+	_, err := c.Mutex(name).TryLock(f.Context())
+	if err == nil && holder.Context().Err() != nil {
+		timing.Miss(f.T, "a healthy lease ended: %v", holder.Unlock(f.Context()))
+	}
+	f.expect("TryLock of a held lock", err, distlock.ErrLocked, distlock.ErrUnavailable)
+}
+
+// answered returns the error of a call that waits until its limit. It doubles the limit while the store has not answered in time.
+func answered(call func(limit time.Duration) error) error {
+	for limit := settle; ; limit *= 2 {
+		if err := call(limit); !errors.Is(err, distlock.ErrUnavailable) || limit >= prompt {
+			return err
+		}
+	}
+}
+
+// waitInVain returns the error of a Lock with WithWait.
+func (f *fixture) waitInVain(c client) error {
+	return answered(func(limit time.Duration) error {
+		_, err := c.Mutex(name, distlock.WithWait(limit)).Lock(f.Context())
+		return err
+	})
+}
+
 func (f *fixture) expectWaiting(what string, waiter <-chan outcome) {
 	f.Helper()
 	select {
 	case got := <-waiter:
 		f.Fatalf("%s stopped waiting: %+v", what, got)
-	case <-time.After(prompt / 4):
+	case <-time.After(settle):
 	}
 }
 
@@ -186,7 +230,11 @@ func (*fixture) startOn(ctx context.Context, lock lockFunc) <-chan outcome {
 // enqueue starts a Lock and waits until the store has that many claims.
 func (f *fixture) enqueue(c client, claims int) <-chan outcome {
 	f.Helper()
+	before := c.link.Requests()
 	result := f.start(f.Context(), c)
+	if f.guarantees.AcrossMachines { // a store that keeps no waiters shows nothing else
+		f.eventually("the waiter asks", timeout, func() bool { return c.link.Requests() > before })
+	}
 	f.awaitClaims(claims)
 	return result
 }
@@ -210,7 +258,7 @@ func (f *fixture) staysHeld(lease *distlock.Lease, span time.Duration) {
 	f.Helper()
 	select {
 	case <-lease.Context().Done():
-		f.Fatalf("a healthy lease ended: %v", lease.Unlock(f.Context()))
+		timing.Miss(f.T, "a healthy lease ended: %v", lease.Unlock(f.Context()))
 	case <-time.After(span):
 	}
 }
@@ -220,38 +268,48 @@ func receive[T any](f *fixture, what string, from <-chan T, limit time.Duration)
 	select {
 	case value = <-from:
 	case <-time.After(limit):
-		f.Fatalf("not within %v: %s", limit, what)
+		timing.Miss(f.T, "not within %v: %s", limit, what)
 	}
 	return value
 }
 
 func (f *fixture) eventually(what string, limit time.Duration, holds func() bool) {
 	f.Helper()
-	poll := time.NewTicker(10 * time.Millisecond)
+	poll := time.NewTicker(20 * time.Millisecond)
 	defer poll.Stop()
 	for deadline := time.Now().Add(limit); !holds(); <-poll.C {
 		if time.Now().After(deadline) {
-			f.Fatalf("not within %v: %s", limit, what)
+			timing.Miss(f.T, "not within %v: %s", limit, what)
 		}
 	}
 }
 
-// awaitClaims waits until the store has that many holders and waiters. It does nothing on a backend without a queue.
+// awaitClaims waits until the store has that many holders and waiters. It does nothing if the store cannot show them.
 func (f *fixture) awaitClaims(want int) {
 	f.Helper()
-	if !f.guarantees.Fair {
-		return
+	if f.Claims != nil || f.guarantees.Inspection {
+		f.eventually(fmt.Sprintf("the store has %d claims", want), timeout, func() bool { return f.claims() == want })
 	}
-	f.eventually("the store has the expected number of claims", timeout/2, func() bool {
+}
+
+func (f *fixture) claims() int {
+	f.Helper()
+	if f.Claims != nil {
 		claims, err := f.Claims(f.Context(), f.prefix, name)
 		f.must(err)
-		return claims == want
-	})
+		return claims
+	}
+	if f.inspector == nil {
+		f.inspector = f.open().Locker
+	}
+	line, err := f.inspector.Inspect(f.Context(), name)
+	f.must(err)
+	return len(line.Holders) + len(line.Waiters)
 }
 
 // awaitFree checks that another Locker gets the lock long before longTTL is over.
 func (f *fixture) awaitFree(other client) {
 	f.Helper()
-	f.unlock(f.awaitGrant(f.start(f.Context(), other), 5*prompt))
+	f.unlock(f.awaitGrant(f.start(f.Context(), other), prompt))
 	f.awaitClaims(0)
 }

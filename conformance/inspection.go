@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/timing"
 	"github.com/distlock/distlock/once"
 )
 
@@ -21,7 +22,7 @@ func (f *fixture) awaitQueue(c client, ready func(distlock.Line) bool) (queue di
 			f.Logf("the queue is %+v", queue)
 		}
 	}()
-	f.eventually("Inspect shows the claims", 5*prompt, func() bool {
+	f.eventually("Inspect shows the claims", prompt, func() bool {
 		var err error
 		queue, err = c.Inspect(f.Context(), name)
 		f.must(err)
@@ -53,7 +54,7 @@ var inspection = property{"Inspection", []check{
 			return
 		}
 		for i, owner := range []string{"first", "second"} {
-			f.enqueue(f.open(distlock.WithOwner(owner), distlock.WithTTL(longTTL)), i+2)
+			f.enqueue(f.open(distlock.WithOwner(owner)), i+2)
 		}
 		f.awaitQueue(operator, func(queue distlock.Line) bool {
 			return len(queue.Holders) == 1 && len(queue.Waiters) == 2 && queue.Waiters[0].Owner == "first" && queue.Waiters[1].Owner == "second"
@@ -64,7 +65,7 @@ var inspection = property{"Inspection", []check{
 		var a client
 		for i, held := range append(slices.Clone(awkwardNames[:32]), "a\x00b", "\xff\xfe", strings.Repeat("\xff", 1024)) {
 			if i%12 == 0 {
-				a = f.openLongTTL()
+				a = f.open()
 			}
 			f.lock(a, held)
 			want[held] = true
@@ -101,19 +102,18 @@ var inspection = property{"Inspection", []check{
 		}
 	}},
 	{"BreakTellsTheHolderAndLetsTheWaiterIn", hasInspection, func(f *fixture) {
-		a, b, operator := f.open(), f.openLongTTL(), f.open()
+		a, b, operator := f.openShortTTL(), f.open(), f.open()
 		lease := f.lock(a, name)
 		waiter := f.enqueue(b, 2)
 		f.must(operator.Break(f.Context(), f.awaitHolder(operator, lease)))
 		next := f.awaitGrant(waiter, prompt)
-		f.awaitEnd(lease.Context(), distlock.ErrLost, f.TTL/3+prompt/2)
+		f.awaitDropped(lease)
 		f.expectRising(lease.Token(), next.Token())
-		f.expect("the broken lease's Unlock", lease.Unlock(f.Context()), distlock.ErrLost)
 		f.expectRefused(a, name)
 		f.unlock(next)
 	}},
 	{"BreakSparesALaterHold", hasInspection, func(f *fixture) {
-		a, operator := f.openLongTTL(), f.open()
+		a, operator := f.open(), f.open()
 		earlier := f.lock(a, name)
 		inspected := f.awaitHolder(operator, earlier)
 		f.unlock(earlier)
@@ -126,25 +126,25 @@ var inspection = property{"Inspection", []check{
 		f.unlock(later)
 	}},
 	{"BreakEndsNoOtherLockUnannounced", hasInspection, func(f *fixture) {
-		a, operator := f.open(), f.open()
+		a, operator := f.openShortTTL(), f.open()
 		other := f.lock(a, "other")
 		holder := f.awaitHolder(operator, f.lock(a, name))
 		f.must(operator.Break(f.Context(), holder))
 		if holder.OtherLocks == 0 {
 			f.staysHeld(other, f.TTL/2)
-		} else if f.awaitEnd(other.Context(), distlock.ErrLost, f.TTL); holder.OtherLocks != 1 {
+		} else if f.awaitEnd(other.Context(), distlock.ErrLost, f.TTL+prompt); holder.OtherLocks != 1 {
 			f.Fatalf("%d other locks were announced", holder.OtherLocks)
 		}
 	}},
 	{"SharedHoldersAreShownAndBrokenAlone", allOf(hasInspection, hasPermits), func(f *fixture) {
 		var leases []*distlock.Lease
 		for _, owner := range []string{"0", "1"} {
-			lease, err := f.open(distlock.WithOwner(owner)).Semaphore(name, 2).Lock(f.within(timeout))
+			lease, err := f.open(distlock.WithOwner(owner), distlock.WithTTL(f.TTL)).Semaphore(name, 2).Lock(f.within(timeout))
 			f.must(err)
 			leases = append(leases, lease)
 		}
 		operator := f.open()
-		waiter := f.startOn(f.Context(), f.openLongTTL().Semaphore(name, 2).Lock)
+		waiter := f.startOn(f.Context(), f.open().Semaphore(name, 2).Lock)
 		queue := f.awaitQueue(operator, func(queue distlock.Line) bool {
 			return len(queue.Holders) == 2 && len(queue.Waiters) == 1 && !slices.ContainsFunc(queue.Holders, func(c distlock.Claimant) bool {
 				return !c.Shared || c.Permits != 2 || c.Token != 0
@@ -152,7 +152,7 @@ var inspection = property{"Inspection", []check{
 		})
 		f.must(operator.Break(f.Context(), queue.Holders[slices.IndexFunc(queue.Holders, func(c distlock.Claimant) bool { return c.Owner == "1" })]))
 		f.awaitGrant(waiter, prompt)
-		f.awaitEnd(leases[1].Context(), distlock.ErrLost, f.TTL/3+prompt/2)
+		f.awaitDropped(leases[1])
 		f.staysHeld(leases[0], f.TTL/2)
 	}},
 	{"OutageIsReported", allOf(hasInspection, network), func(f *fixture) {
@@ -164,8 +164,8 @@ var inspection = property{"Inspection", []check{
 		err = nil
 		for _, err = range a.List(f.within(100*time.Millisecond), "") {
 		}
-		if f.expect("List", err, context.DeadlineExceeded); time.Since(began) > prompt {
-			f.Fatalf("Inspect and List took %v", time.Since(began))
+		if f.expect("List", err, context.DeadlineExceeded); time.Since(began) > deadlineSlack {
+			timing.Miss(f.T, "Inspect and List took %v", time.Since(began))
 		}
 	}},
 }}

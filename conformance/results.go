@@ -10,6 +10,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/timing"
 	"github.com/distlock/distlock/once"
 )
 
@@ -22,13 +23,13 @@ func (f *fixture) expectResult(c client, key, offered, want string) {
 	f.Helper()
 	got, err := once.Do(f.within(timeout), c.Locker, key, time.Hour, returning(offered))
 	if err != nil || string(got) != want {
-		f.Fatalf("the result for %.40q is %.40q, %v; want %.40q", key, got, err, want)
+		f.failWith(err, fmt.Sprintf("the result for %.40q is %.40q, %v; want %.40q", key, got, err, want))
 	}
 }
 
 var results = property{"Results", []check{
 	{"FunctionRunsOnce", hasResults, func(f *fixture) {
-		a, b := f.openLongTTL(), f.openLongTTL()
+		a, b := f.open(), f.open()
 		var runs atomic.Int32
 		concurrently([]client{a, a, a, a, b, b, b, b}, func(c client) {
 			got, err := once.Do(f.within(timeout), c.Locker, name, time.Hour, func(context.Context) ([]byte, error) {
@@ -39,11 +40,11 @@ var results = property{"Results", []check{
 			}
 		})
 		f.must(errors.Join(a.Close(), b.Close()))
-		f.expectResult(f.openLongTTL(), name, "again", "1")
+		f.expectResult(f.open(), name, "again", "1")
 		f.expectResult(f.open(distlock.WithPrefix(f.prefix+"x")), name, "apart", "apart")
 	}},
 	{"FailureLeavesTheKeyFree", hasResults, func(f *fixture) {
-		a, b, failure := f.openLongTTL(), f.openLongTTL(), errors.New("declined")
+		a, b, failure := f.open(), f.open(), errors.New("declined")
 		_, err := once.Do(f.Context(), a.Locker, name, time.Hour, func(ctx context.Context) ([]byte, error) {
 			_, err := once.TryDo(ctx, b.Locker, name, time.Hour, returning("early"))
 			f.expect("TryDo while the function runs", err, distlock.ErrLocked)
@@ -54,7 +55,7 @@ var results = property{"Results", []check{
 		f.expectResult(a, name, "again", "")
 	}},
 	{"KeysAreApartFromEachOtherAndFromLocks", hasResults, func(f *fixture) {
-		a := f.openLongTTL()
+		a := f.open()
 		for _, held := range []string{name, "once:" + name, "%once:" + name, "!once:" + name} {
 			f.lock(a, held)
 		}
@@ -68,7 +69,7 @@ var results = property{"Results", []check{
 		f.cycle(a, awkwardNames[0])
 	}},
 	{"SizeLimit", hasResults, func(f *fixture) {
-		a := f.openLongTTL()
+		a := f.open()
 		largest := string(bytes.Repeat([]byte{0, 0xff, '\'', '\\'}, f.guarantees.ResultBytes/4))
 		f.expectResult(a, "largest", largest, largest)
 		f.expectResult(a, "largest", "again", largest)
@@ -80,7 +81,7 @@ var results = property{"Results", []check{
 		}
 	}},
 	{"OlderTokenDoesNotOverwrite", hasResults, func(f *fixture) {
-		store := f.openLongTTL().Driver().Info().Results
+		store := f.open().Driver().Info().Results
 		const token = 1<<62 + 100 // as a float64 it equals its neighbours
 		for _, step := range []struct {
 			token         int64
@@ -93,7 +94,7 @@ var results = property{"Results", []check{
 		}
 	}},
 	{"ResultsExpireAndAreRemoved", hasResults, func(f *fixture) {
-		a, began := f.open(), time.Now()
+		a, began := f.openShortTTL(), time.Now()
 		do := func(key, offered string, keep time.Duration) string {
 			got, err := once.Do(f.within(timeout), a.Locker, key, keep, returning(offered))
 			f.must(err)
@@ -102,7 +103,7 @@ var results = property{"Results", []check{
 		do(name, "first", f.TTL)
 		do("never asked for again", "first", f.TTL)
 		if stored, err := f.Stored(f.Context(), f.prefix); err != nil || stored == 0 {
-			f.Fatalf("the harness does not see a result: %d, %v", stored, err)
+			timing.Miss(f.T, "the harness does not see a result: %d, %v", stored, err)
 		}
 		f.eventually("the function runs again", f.recovery()+prompt, func() bool { return do(name, "second", time.Millisecond) == "second" })
 		if kept := time.Since(began); kept < f.TTL {
@@ -115,7 +116,7 @@ var results = property{"Results", []check{
 		})
 	}},
 	{"ResultIsSavedAfterALostReply", allOf(hasResults, network), func(f *fixture) {
-		a := f.openLongTTL()
+		a := f.open()
 		_, err := once.Do(f.within(timeout), a.Locker, name, time.Hour, func(context.Context) ([]byte, error) {
 			a.link.LoseReply(0)
 			return []byte("first"), nil
@@ -123,7 +124,7 @@ var results = property{"Results", []check{
 		if f.guarantees.SurvivesReconnect || !errors.Is(err, distlock.ErrLost) {
 			f.must(err)
 		}
-		f.expectResult(f.openLongTTL(), name, "again", "first")
+		f.expectResult(f.open(), name, "again", "first")
 	}},
 	{"OutageRunsNothing", allOf(hasResults, network), func(f *fixture) {
 		a := f.open()
@@ -131,8 +132,10 @@ var results = property{"Results", []check{
 		a.link.Blackhole()
 		began := time.Now()
 		got, err := once.Do(f.within(200*time.Millisecond), a.Locker, name, time.Hour, returning("again"))
-		if f.expect("Do", err, distlock.ErrUnavailable, distlock.ErrLocked); got != nil || time.Since(began) > prompt {
-			f.Fatalf("Do returned %q after %v", got, time.Since(began))
+		if f.expect("Do", err, distlock.ErrUnavailable, distlock.ErrLocked); got != nil {
+			f.Fatalf("Do returned %q", got)
+		} else if time.Since(began) > deadlineSlack {
+			timing.Miss(f.T, "Do returned after %v", time.Since(began))
 		}
 		a.link.Heal()
 		f.expectResult(a, name, "again", "first")

@@ -19,7 +19,7 @@ var service = property{"Service", []check{
 		f.expect("Ping after Close", a.Ping(f.Context()), distlock.ErrClosed)
 	}},
 	{"PingReportsAnOutage", network, func(f *fixture) {
-		a := f.open()
+		a := f.openShortTTL()
 		for _, fault := range []func(){a.link.Blackhole, a.link.Cut} {
 			fault()
 			f.expect("Ping", a.Ping(f.within(timeout)), distlock.ErrUnavailable, context.DeadlineExceeded)
@@ -31,13 +31,13 @@ var service = property{"Service", []check{
 		a, b, watcher := f.open(distlock.WithOwner("a")), f.open(distlock.WithOwner("b")), f.open()
 		lease := f.lock(a, name)
 		seen := f.watch(watcher)
-		if first := receive(f, "Watch yields the present state", seen, 2*prompt); first.err != nil || len(first.Holders) != 1 {
+		if first := receive(f, "Watch yields the present state", seen, prompt); first.err != nil || len(first.Holders) != 1 {
 			f.Fatalf("the first item is %+v", first)
 		}
 		f.unlock(lease)
-		f.awaitOwner(seen, "", 2*prompt)
+		f.awaitOwner(seen, "", prompt)
 		f.lock(b, name)
-		f.awaitOwner(seen, "b", 2*prompt)
+		f.awaitOwner(seen, "b", prompt)
 		f.must(watcher.Close())
 		var last sighting
 		for last = range seen {
@@ -47,7 +47,7 @@ var service = property{"Service", []check{
 	{"WatchGoesOnAfterAnOutage", allOf(hasInspection, network), func(f *fixture) {
 		a, watcher := f.open(distlock.WithOwner("a")), f.open()
 		seen := f.watch(watcher)
-		f.awaitOwner(seen, "", 2*prompt)
+		f.awaitOwner(seen, "", prompt)
 		watcher.link.Cut()
 		f.expect("Watch", receive(f, "Watch reports the outage", seen, timeout).err, distlock.ErrUnavailable)
 		f.lock(a, name)
@@ -58,7 +58,7 @@ var service = property{"Service", []check{
 
 var raisedTokens = property{"RaisedTokens", []check{
 	{"CoverWaitersAndNewNames", always, func(f *fixture) {
-		a, b, operator := f.openLongTTL(), f.openLongTTL(), f.open()
+		a, b, operator := f.open(), f.open(), f.open()
 		if operator.Driver().Info().Tokens == nil {
 			f.expect("RaiseTokens", operator.RaiseTokens(f.Context(), 1), errors.ErrUnsupported)
 			return

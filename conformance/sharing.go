@@ -14,7 +14,7 @@ import (
 // awaitBusy waits until a waiter holds back later readers.
 func (f *fixture) awaitBusy(try lockFunc) {
 	f.Helper()
-	f.eventually("a later reader is held back", 5*prompt, func() bool {
+	f.eventually("a later reader is held back", prompt, func() bool {
 		err := withLock(f.Context(), try, func(context.Context) error { return nil })
 		if !errors.Is(err, distlock.ErrLocked) {
 			f.must(err)
@@ -25,7 +25,7 @@ func (f *fixture) awaitBusy(try lockFunc) {
 
 var readers = property{"Readers", []check{
 	{"ShareAndKeepAWriterOut", hasReaders, func(f *fixture) {
-		a, b, writer := f.openLongTTL(), f.openLongTTL(), f.openLongTTL()
+		a, b, writer := f.open(), f.open(), f.open()
 		before := f.cycle(writer, name)
 		var leases []*distlock.Lease
 		for _, c := range []client{a, a, b, a, b} {
@@ -49,7 +49,7 @@ var readers = property{"Readers", []check{
 		f.awaitNothingStored()
 	}},
 	{"WaitingWriterHoldsBackLaterReaders", hasReaders, func(f *fixture) {
-		a, b, writer := f.openLongTTL(), f.openLongTTL(), f.openLongTTL()
+		a, b, writer := f.open(), f.open(), f.open()
 		first := f.take(a.RWMutex(name).RLock)
 		writing := f.enqueue(writer, 2)
 		f.awaitBusy(b.RWMutex(name).TryRLock)
@@ -64,15 +64,15 @@ var readers = property{"Readers", []check{
 		f.expectWaiting("a later reader", later[0])
 		f.unlock(lease)
 		for _, reader := range later {
-			f.awaitGrant(reader, 2*prompt)
+			f.awaitGrant(reader, prompt)
 		}
 	}},
 	{"WriterThatLeavesLetsReadersIn", hasReaders, func(f *fixture) {
-		a, b := f.openLongTTL(), f.openLongTTL()
+		a, b := f.open(), f.open()
 		f.take(a.RWMutex(name).RLock)
 		ctx, leave := context.WithCancel(f.Context())
 		defer leave()
-		f.start(ctx, f.openLongTTL())
+		f.start(ctx, f.open())
 		f.awaitBusy(b.RWMutex(name).TryRLock)
 		reader := f.startOn(f.Context(), b.RWMutex(name).RLock)
 		f.expectWaiting("the later reader", reader)
@@ -80,11 +80,11 @@ var readers = property{"Readers", []check{
 		f.awaitGrant(reader, prompt)
 	}},
 	{"AreServedInOrderWithWriters", allOf(hasReaders, fair), func(f *fixture) {
-		a, both := f.openLongTTL(), f.openLongTTL()
+		a, both := f.open(), f.open()
 		lease := f.lock(a, name)
 		early := f.startOn(f.Context(), both.RWMutex(name).RLock)
 		f.awaitClaims(2)
-		writing := f.enqueue(f.openLongTTL(), 3)
+		writing := f.enqueue(f.open(), 3)
 		late := f.startOn(f.Context(), both.RWMutex(name).RLock)
 		f.awaitClaims(4)
 		for _, next := range []<-chan outcome{early, writing} {
@@ -103,7 +103,7 @@ var readers = property{"Readers", []check{
 		)
 		defer stream.Wait()
 		defer stop()
-		a, b, writer := f.openLongTTL(), f.openLongTTL(), f.openLongTTL()
+		a, b, writer := f.open(), f.open(), f.open()
 		for _, c := range []client{a, a, a, b, b, b} {
 			stream.Go(func() {
 				for err := error(nil); err == nil; reads.Add(1) {
@@ -122,7 +122,7 @@ var readers = property{"Readers", []check{
 		for range 3 {
 			before := reads.Load()
 			f.eventually("the readers go on", timeout, func() bool { return reads.Load() > before+6 && inside.Load() > 1 })
-			lease := f.awaitGrant(f.start(f.Context(), writer), 3*prompt)
+			lease := f.awaitGrant(f.start(f.Context(), writer), prompt)
 			if f.staysHeld(lease, 20*time.Millisecond); inside.Load() != 0 {
 				f.Fatal("a reader is inside with the writer")
 			}
@@ -130,17 +130,19 @@ var readers = property{"Readers", []check{
 		}
 	}},
 	{"CrashedOneIsNotKeptAliveByTheRest", allOf(hasReaders, processes), func(f *fixture) {
-		a, writer := f.open(), f.open()
+		a, writer := f.openShortTTL(), f.open()
 		f.spawnHolder(asReader).kill()
 		live := f.take(a.RWMutex(name).RLock)
 		writing := f.start(f.Context(), writer)
 		f.staysHeld(live, f.recovery())
-		f.expectWaiting("the writer", writing)
+		if len(writing) > 0 && live.Context().Err() == nil {
+			f.Fatalf("the writer stopped waiting: %+v", <-writing)
+		}
 		f.unlock(live)
 		f.awaitGrant(writing, prompt)
 	}},
 	{"ShortOneDoesNotCutALongOneShort", allOf(hasReaders, partitions), func(f *fixture) {
-		long, short := f.take(f.openLongTTL().RWMutex(name).RLock), f.open()
+		long, short := f.take(f.open().RWMutex(name).RLock), f.openShortTTL()
 		lease := f.take(short.RWMutex(name).RLock)
 		short.link.Blackhole()
 		f.staysHeld(long, f.recovery())
@@ -153,7 +155,7 @@ var readers = property{"Readers", []check{
 
 var permits = property{"Permits", []check{
 	{"ThatManyHoldAndNoMore", hasPermits, func(f *fixture) {
-		a, b := f.openLongTTL(), f.openLongTTL()
+		a, b := f.open(), f.open()
 		leases := []*distlock.Lease{f.take(a.Semaphore(name, 3).TryLock), f.take(a.Semaphore(name, 3).TryLock), f.take(b.Semaphore(name, 3).TryLock)}
 		f.expectRefused(b, name)
 		// Whichever holder leaves, the waiter is woken.
@@ -175,7 +177,7 @@ var permits = property{"Permits", []check{
 		f.awaitNothingStored()
 	}},
 	{"UnderContention", hasPermits, func(f *fixture) {
-		a, b, c := f.openLongTTL(), f.openLongTTL(), f.openLongTTL()
+		a, b, c := f.open(), f.open(), f.open()
 		var inside atomic.Int32
 		concurrently([]client{a, a, a, b, b, b, c, c, c}, func(c client) {
 			for range 6 {
@@ -194,11 +196,11 @@ var permits = property{"Permits", []check{
 		})
 	}},
 	{"WaitersGoInOrderAndTogether", allOf(hasPermits, fair), func(f *fixture) {
-		a := f.openLongTTL()
+		a := f.open()
 		leases := []*distlock.Lease{f.take(a.Semaphore(name, 2).Lock), f.take(a.Semaphore(name, 2).Lock)}
 		var waiters []<-chan outcome
 		for i := range 3 {
-			waiters = append(waiters, f.startOn(f.Context(), f.openLongTTL().Semaphore(name, 2).Lock))
+			waiters = append(waiters, f.startOn(f.Context(), f.open().Semaphore(name, 2).Lock))
 			f.awaitClaims(3 + i)
 			f.expectWaiting("a waiter", waiters[i])
 		}
@@ -211,7 +213,7 @@ var permits = property{"Permits", []check{
 		f.awaitGrant(waiters[2], prompt)
 	}},
 	{"CallersThatDisagreeGetAnError", hasPermits, func(f *fixture) {
-		a, b := f.openLongTTL(), f.openLongTTL()
+		a, b := f.open(), f.open()
 		lease := f.take(a.Semaphore(name, 2).Lock)
 		for _, lock := range []lockFunc{b.Semaphore(name, 5).Lock, b.Semaphore(name, 1).TryLock, a.Semaphore(name, 3).Lock} {
 			_, err := lock(f.within(timeout))
@@ -226,12 +228,12 @@ var permits = property{"Permits", []check{
 		f.take(b.Semaphore(name, 5).TryLock)
 	}},
 	{"CutOffHoldersComeBack", allOf(hasPermits, partitions), func(f *fixture) {
-		gone := f.open()
+		gone := f.openShortTTL()
 		f.take(gone.Semaphore(name, 3).Lock)
 		live := f.take(f.open().Semaphore(name, 3).Lock)
 		f.take(gone.Semaphore(name, 3).Lock)
-		first := f.startOn(f.Context(), f.openLongTTL().Semaphore(name, 3).Lock)
-		second := f.startOn(f.Context(), f.openLongTTL().Semaphore(name, 3).Lock)
+		first := f.startOn(f.Context(), f.open().Semaphore(name, 3).Lock)
+		second := f.startOn(f.Context(), f.open().Semaphore(name, 3).Lock)
 		f.awaitClaims(5)
 		gone.link.Blackhole()
 		f.awaitGrant(first, f.recovery())

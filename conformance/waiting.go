@@ -12,7 +12,7 @@ import (
 
 var fairAndQuiet = property{"FairAndQuiet", []check{
 	{"LockersAreServedInOrder", fair, func(f *fixture) {
-		a, barger := f.openLongTTL(), f.openLongTTL()
+		a, barger := f.open(), f.open()
 		lease := f.lock(a, name)
 		var (
 			mu    sync.Mutex
@@ -29,7 +29,7 @@ var fairAndQuiet = property{"FairAndQuiet", []check{
 		}
 		const waiters = 4
 		for place := range waiters {
-			c := f.openLongTTL()
+			c := f.open()
 			go func() { served <- c.Do(f.Context(), name, enter(place)) }()
 			f.awaitClaims(place + 2)
 			if place == 0 {
@@ -38,7 +38,7 @@ var fairAndQuiet = property{"FairAndQuiet", []check{
 		}
 		go func() {
 			err := distlock.ErrLocked
-			for errors.Is(err, distlock.ErrLocked) {
+			for ; errors.Is(err, distlock.ErrLocked); time.Sleep(time.Millisecond) {
 				err = barger.TryDo(f.Context(), name, enter(waiters))
 			}
 			served <- err
@@ -53,7 +53,7 @@ var fairAndQuiet = property{"FairAndQuiet", []check{
 		}
 	}},
 	{"BusyLockerLetsOthersIn", fair, func(f *fixture) {
-		a, b := f.openLongTTL(), f.openLongTTL()
+		a, b := f.open(), f.open()
 		lease := f.lock(a, name)
 		ctx, stop := context.WithCancel(f.Context())
 		var busy sync.WaitGroup
@@ -75,10 +75,10 @@ var fairAndQuiet = property{"FairAndQuiet", []check{
 		f.awaitGrant(waiter, prompt)
 	}},
 	{"WaitersAreWokenAndSendOnlyHeartbeats", func(g distlock.Guarantees) bool { return g.Quiet }, func(f *fixture) {
-		a, b := f.openLongTTL(), f.openLongTTL()
+		a, b := f.open(), f.open()
 		lease := f.lock(a, name)
 		waiter := f.enqueue(b, 2)
-		f.staysHeld(lease, prompt/2) // the waiter may still be setting up its watch
+		f.staysHeld(lease, 2*settle) // the waiter may still be setting up its watch
 		if f.guarantees.Inspection {
 			// The waiter may also still be writing its owner metadata.
 			f.awaitQueue(a, func(queue distlock.Line) bool { return len(queue.Waiters) == 1 && queue.Waiters[0].PID != 0 })
@@ -95,39 +95,39 @@ var fairAndQuiet = property{"FairAndQuiet", []check{
 		f.awaitGrant(waiter, prompt)
 	}},
 	{"ReleaseAtEachStepOfQueueing", network, func(f *fixture) {
-		a := f.openLongTTL()
+		a := f.open()
 		for step := range 4 {
-			b := f.openLongTTL()
+			b := f.open()
 			lease := f.lock(a, name)
 			b.link.Delay(40 * time.Millisecond)
 			before := b.link.Requests()
 			waiter := f.start(f.Context(), b)
-			for limit := time.Now().Add(prompt); b.link.Requests() <= before+step && time.Now().Before(limit); {
+			for limit := time.Now().Add(time.Second); b.link.Requests() <= before+step && time.Now().Before(limit); {
 				f.staysHeld(lease, 2*time.Millisecond)
 			}
 			f.unlock(lease)
 			b.link.Heal()
-			f.unlock(f.awaitGrant(waiter, 2*prompt))
+			f.unlock(f.awaitGrant(waiter, prompt))
 		}
 	}},
 	{"ReleaseWhileTheWaiterIsDisconnected", network, func(f *fixture) {
-		a, b := f.openLongTTL(), f.openLongTTL()
+		a, b := f.open(), f.open()
 		lease := f.lock(a, name)
 		waiter := f.enqueue(b, 2)
-		f.staysHeld(lease, prompt/4)
+		f.staysHeld(lease, settle)
 		b.link.Cut()
 		f.unlock(lease)
 		b.link.Heal()
-		f.awaitGrant(waiter, 4*prompt)
+		f.awaitGrant(waiter, prompt)
 	}},
 	{"WaiterBehindOneThatLeaves", fair, func(f *fixture) {
-		a, b, c := f.openLongTTL(), f.openLongTTL(), f.openLongTTL()
+		a, b, c := f.open(), f.open(), f.open()
 		lease := f.lock(a, name)
 		f.enqueue(b, 2)
 		waiter := f.enqueue(c, 3)
 		f.must(b.Close())
 		f.awaitClaims(2)
-		f.staysHeld(lease, prompt/4)
+		f.staysHeld(lease, settle)
 		if len(waiter) > 0 {
 			f.Fatalf("the waiter stopped waiting: %+v", <-waiter)
 		}
@@ -141,9 +141,8 @@ var promptAndHonest = property{"PromptAndHonest", []check{
 		f.lock(f.open(), name)
 		b := f.open()
 		f.expectRefused(b, name)
-		_, err := b.Mutex(name, distlock.WithWait(prompt)).Lock(f.Context())
-		f.expect("WithWait", err, distlock.ErrLocked, distlock.ErrUnavailable, context.DeadlineExceeded)
-		_, err = b.Mutex(name).Lock(f.within(prompt))
+		f.expect("WithWait", f.waitInVain(b), distlock.ErrLocked, distlock.ErrUnavailable, context.DeadlineExceeded)
+		err := answered(func(limit time.Duration) error { _, err := b.Mutex(name).Lock(f.within(limit)); return err })
 		f.expect("a deadline", err, context.DeadlineExceeded, distlock.ErrUnavailable, distlock.ErrLocked)
 		ctx, cancel := context.WithCancel(f.Context())
 		cancel()
@@ -153,13 +152,13 @@ var promptAndHonest = property{"PromptAndHonest", []check{
 	{"Blackhole", network, func(f *fixture) { f.checkOutage(func(a client) { a.link.Blackhole() }) }},
 	{"Cut", network, func(f *fixture) { f.checkOutage(func(a client) { a.link.Cut() }) }},
 	{"WaiterThatLostItsPlace", partitions, func(f *fixture) {
-		a, b, c := f.open(), f.open(), f.open()
+		a, b, c := f.open(), f.openShortTTL(), f.open()
 		first := f.lock(a, name)
 		stale := f.enqueue(b, 2)
 		next := f.enqueue(c, 3)
 		b.link.Blackhole()
 		f.unlock(first)
-		second := f.awaitGrant(next, f.TTL+f.recovery())
+		second := f.awaitGrant(next, timeout)
 		b.link.Heal()
 		f.awaitClaims(2)
 		if len(stale) > 0 {
@@ -187,18 +186,18 @@ func (f *fixture) checkOutage(begin func(client)) {
 		return returns("the attempt", limit, func() error { _, err := lock(ctx); return err })
 	}
 
-	if err := returns("Unlock", brief+prompt/2, func() error { return lease.Unlock(f.within(brief)) }); err == nil && f.guarantees.SurvivesReconnect {
+	if err := returns("Unlock", deadlineSlack, func() error { return lease.Unlock(f.within(brief)) }); err == nil && f.guarantees.SurvivesReconnect {
 		f.Fatal("Unlock reported a release that the store never confirmed")
 	}
-	err := take(f.within(brief), brief+prompt/2, a.Mutex("a").Lock)
+	err := take(f.within(brief), deadlineSlack, a.Mutex("a").Lock)
 	f.expect("Lock", err, context.DeadlineExceeded, distlock.ErrLocked)
 	f.expect("Lock", err, distlock.ErrUnavailable)
 
 	cancelled, cancel := context.WithCancel(f.Context())
 	defer time.AfterFunc(brief, cancel).Stop()
-	f.expect("a cancelled Lock", take(cancelled, brief+prompt/2, a.Mutex("b").Lock), context.Canceled, distlock.ErrLocked)
+	f.expect("a cancelled Lock", take(cancelled, deadlineSlack, a.Mutex("b").Lock), context.Canceled, distlock.ErrLocked)
 
-	err = take(f.Context(), brief+prompt/2, a.Mutex("c", distlock.WithWait(brief)).Lock)
+	err = take(f.Context(), deadlineSlack, a.Mutex("c", distlock.WithWait(brief)).Lock)
 	f.expect("WithWait", err, distlock.ErrUnavailable, distlock.ErrLocked, context.DeadlineExceeded)
 
 	waiter := f.start(f.Context(), a)

@@ -36,14 +36,21 @@ type Child struct {
 	lines   chan string
 }
 
-// Start runs t's top-level test in a child.
-func Start(t *testing.T, part ...string) *Child {
+// Command prepares t's top-level test to run in a child.
+func Command(t *testing.T, part ...string) *exec.Cmd {
 	t.Helper()
 	test, _, _ := strings.Cut(t.Name(), "/")
 	command := exec.Command(locktest.Succeeds(os.Executable())(t), "-test.run", "^"+test+"$")
-	command.Env = append(os.Environ(), partVariable+"="+strings.Join(part, "\n"), "GORACE=halt_on_error=1")
-	command.Stderr = os.Stderr
+	command.Env = append(os.Environ(), partVariable+"="+strings.Join(part, "\n"), "GORACE=halt_on_error=1 atexit_sleep_ms=0")
 	locktest.Succeeds(command.StdinPipe())(t)
+	return command
+}
+
+// Start starts that command.
+func Start(t *testing.T, part ...string) *Child {
+	t.Helper()
+	command := Command(t, part...)
+	command.Stderr = os.Stderr
 	output := locktest.Succeeds(command.StdoutPipe())(t)
 	locktest.Must(t, command.Start())
 	c := &Child{t, command, make(chan string, 1024)}

@@ -86,11 +86,17 @@ func (s *simulation) checkBounds() {
 		return
 	}
 
+	breakIt := func() {}
 	for _, holder := range locktest.Succeeds(lockers[0].Inspect(s.Context(), name))(s).Holders {
-		_ = lockers[0].Break(s.Context(), holder)
+		breakIt = func() { _ = lockers[0].Break(s.Context(), holder) }
 	}
+	breakIt()
 	if time.Sleep(ttl/3 + 1); lease.Context().Err() == nil {
 		s.fail("untold: a broken hold outlasted its next renewal")
+	}
+	lease, err := lockers[1].Mutex(name).TryLock(s.Context())
+	if breakIt(); err != nil || lease.Unlock(s.Context()) != nil {
+		s.fail("spared: the hold after a broken one did not last: %v", err)
 	}
 	if lockers[0].Guarantees().ResultBytes > 0 {
 		s.checkLateResult(lockers[0], lockers[1])

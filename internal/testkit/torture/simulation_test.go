@@ -140,7 +140,7 @@ func TestSimulationFindsBrokenDrivers(t *testing.T) {
 		broken.KeepsWaitersPlaces: "left", broken.Polls: "noise", broken.CallsAnOutageBusy: "refusal",
 		broken.LeaksAGoroutine: "goroutine", broken.FoldsCase: "refusal", broken.ReadsApart: "sharing",
 		broken.GivesAnExtraPermit: "sharing", broken.HidesALoss: "untold", broken.ForgetsResults: "result",
-		broken.RoundsTokens: "result", broken.BreaksAnyHold: "overlap",
+		broken.RoundsTokens: "result", broken.BreaksAnyHold: "overlap|spared",
 	} {
 		t.Run(string(flaw), func(t *testing.T) {
 			for seed := range uint64(10) {
