@@ -28,7 +28,7 @@ const (
 
 	// probes is how many extra connections Open makes to look for a second server.
 	probes = 4
-	// probeTimeout bounds those connections together, and each question on the reference connection.
+	// probeTimeout bounds those connections together.
 	probeTimeout = time.Second
 )
 
@@ -40,6 +40,7 @@ type server struct {
 	dial           dialer.Func
 	tls            *tls.Config
 	user, password string
+	ttl            time.Duration
 	closeIdle      func() error // closes the client's idle connections
 
 	mu sync.Mutex // guards the fields below, and the use of reference
@@ -91,7 +92,8 @@ func (srv *server) verify(ctx context.Context, conn net.Conn) (kept bool, err er
 			return false, nil
 		}
 		// Either this is another server, or the item was flushed, evicted or has expired.
-		bounded, cancel := context.WithTimeout(context.WithoutCancel(ctx), probeTimeout)
+		// A silent server may only be slow, so it counts as stopped once its holds have run out.
+		bounded, cancel := context.WithTimeout(context.WithoutCancel(ctx), srv.ttl)
 		defer cancel()
 		if current, err := serverID(bounded, srv.reference); err == nil {
 			srv.id = current

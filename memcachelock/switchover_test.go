@@ -5,6 +5,7 @@ import (
 	"errors"
 	"net"
 	"strings"
+	"sync"
 	"sync/atomic"
 	"testing"
 
@@ -74,6 +75,25 @@ func TestNameIsFollowedOnlyOnceTheOldServerHasStopped(t *testing.T) {
 	old.Kill()
 	locktest.Lock(t, locker, "job")
 	locktest.Refused(t, locktest.Open(t, urlOf(next)), "job")
+}
+
+func TestOldServerThatIsOnlySlowIsNotTakenForStopped(t *testing.T) {
+	t.Parallel()
+	old, next := testserver.Memcached(t), testserver.Memcached(t)
+	locker, link := locktest.OpenLinked(t, urlOf(old)+"ttl=5s")
+	holder := locktest.Open(t, urlOf(old)+"ttl=5s")
+	leases := map[string]*distlock.Lease{"a": locktest.Lock(t, holder, "a"), "b": locktest.Lock(t, holder, "b")}
+	old.Freeze()
+	link.Redirect(next.Address)
+	var waiting sync.WaitGroup
+	defer waiting.Wait()
+	for name, lease := range leases { // one of the two needs a new connection at once
+		waiting.Go(func() {
+			if got := <-locktest.Start(locktest.Within(t, locktest.Timeout), locker, name); got.Err != nil || lease.Context().Err() == nil {
+				t.Errorf("%s: got %v while the old holder had %v", name, got.Err, lease.Context().Err())
+			}
+		})
+	}
 }
 
 func TestFlushedServerIsNotTakenForAnother(t *testing.T) {

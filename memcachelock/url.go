@@ -41,7 +41,7 @@ func open(ctx context.Context, target driver.URL, config driver.Config) (driver.
 	}
 
 	conns := dialer.New(config.Dial)
-	srv := &server{address: lockurl.Addresses(target.Hosts, "11211")[0], dial: conns.Dial, tls: tlsConfig, user: user, password: password}
+	srv := &server{address: lockurl.Addresses(target.Hosts, "11211")[0], dial: conns.Dial, tls: tlsConfig, user: user, password: password, ttl: config.TTL}
 	s := &store{client: memcache.NewFromSelector(srv), conns: conns}
 	srv.closeIdle = s.client.Close
 	s.client.DialContext, s.client.Timeout, s.client.MaxIdleConns = srv.connect, max(config.Timeout, 2*time.Second), callLimit+renewalLimit
