@@ -1,25 +1,31 @@
-TEST = DISTLOCK_TEST_STRICT=1 go test -race -vet=off -count=1 -timeout 20m
+TEST = DISTLOCK_TEST_STRICT=1 GORACE=atexit_sleep_ms=0 go test $(RACE) -vet=off -count=1 -timeout 20m
+RACE ?= -race
 MODULES = . migration bench compat
 
-.PHONY: test setup lint api baseline cross compat topologies torture bench
+.PHONY: test long simulate setup lint api baseline cross compat topologies torture bench
 
-# Linux gives each Postgres connection as great a share of the processor as all the tests
-# together, so a busy Postgres starves any test that runs at the same time. The two packages
-# that both use Postgres and measure time run alone. The other backends run with no Postgres.
-ALONE = pglock internal/testkit/torture
-BACKENDS = zklock mysqllock etcdlock memcachelock redislock filelock memlock conformance driver/cas
-define test-packages
-for package in $(ALONE); do $(TEST) $(1) ./$$package || exit; done
-$(TEST) $(1) -p 4 $(BACKENDS:%=./%)
-$(TEST) $(1) -p 3 $$(go list ./... | grep -v $(patsubst %,-e '/%$$',$(ALONE) $(BACKENDS)))
-endef
+# The packages that take longest start first. WITHOUT names those to leave out.
+PACKAGES = $(filter-out $(addprefix $(MODULE)/,$(WITHOUT)),$(shell go list ./pglock ./zklock ./etcdlock ./all ./redislock ./mysqllock ./...))
 
+# Most tests wait for a server, so more run at once than there are processors.
 test: setup
-	$(call test-packages,-skip ^TestTopology)
-	cd migration && $(TEST) -parallel 4 ./...
-	cd bench && $(TEST) ./...
+	$(TEST) -exec '$(CURDIR)/internal/testkit/testserver/session.sh' -p 6 -parallel 4 -skip '^Test(Long|Topology)' $(PACKAGES)
 
-setup: bin/etcd
+# $(call having,PREFIX) lists the packages that have a test whose name starts that way.
+having = $(sort $(dir $(shell grep -rl --include '*_test.go' '^func $(1)' .)))
+
+# These tests keep the processors busy, so one package runs at a time.
+long: setup bin/etcd
+	status=0; \
+	$(TEST) -p 1 -run '^TestLong' $(call having,TestLong) || status=1; \
+	for module in migration bench; do (cd $$module && $(TEST) -parallel 4 ./...) || status=1; done; \
+	exit $$status
+
+FOR ?= 1m
+simulate:
+	$(TEST) -timeout 0 -v ./internal/testkit/torture -run '^TestSimulation$$' -simulate $(FOR) -stores '$(ON)' -seed $(SEED)
+
+setup:
 	@sh internal/testkit/testserver/install.sh
 	@# One test runs go mod tidy with no network, and needs these modules in the cache.
 	@go list -deps -test all >/dev/null && go list -m all >/dev/null
@@ -50,18 +56,18 @@ compat: $(if $(ON),,topologies)
 	cd compat && $(TEST) -timeout 2h -count=$(COUNT) -on '$(ON)'
 
 # These tests repeat the whole conformance suite on clusters, through poolers and as limited users.
-topologies: setup
-	$(call test-packages,-run ^TestTopology -count=$(COUNT) -timeout 2h)
+topologies: setup bin/etcd
+	$(TEST) -p 1 -run '^TestTopology' -count=$(COUNT) -timeout 2h $(call having,TestTopology)
 
 FAULTS ?= 200
 TRIALS ?= 100
 WAITERS ?= 10000
 SEED ?= 0
-torture: setup
-	$(TEST) -timeout 3h -v ./internal/testkit/torture -run 'TestTorture/$(ON)|TestToldFirst/$(ON)|TestOverload/$(ON)' -faults $(FAULTS) -trials $(TRIALS) -waiters $(WAITERS) -seed $(SEED)
+torture: setup bin/etcd
+	$(TEST) -timeout 3h -v ./internal/testkit/torture -run 'TestLongTorture$$/$(ON)|TestLongToldFirst/$(ON)|TestOverload/$(ON)' -faults $(FAULTS) -trials $(TRIALS) -waiters $(WAITERS) -seed $(SEED)
 
 BENCH ?= .
-bench: setup
+bench: setup bin/etcd
 	cd bench && DISTLOCK_TEST_STRICT=1 go test -timeout 2h -run '^$$' -bench '$(BENCH)' -benchtime 1x -update
 
 TOOL = go -C tools build -ldflags=-w -o ../$@

@@ -44,6 +44,7 @@ func filesEndingIn(t *testing.T, suffix string) map[string]string {
 // Go in the docs is either a program, which runs here, or part of a test, which runs there.
 // The tests of package cas run the package redisstore.
 func TestCodeInDocsRuns(t *testing.T) {
+	t.Parallel()
 	squeeze := func(code string) string { return strings.Join(strings.Fields(code), " ") }
 	var tests strings.Builder
 	for _, text := range filesEndingIn(t, "_test.go") {

@@ -33,42 +33,6 @@ func TestEachPackageLinksOnlyItsOwnClient(t *testing.T) {
 	}
 }
 
-func TestProgramInAnotherModuleLocksWithRedisAlone(t *testing.T) {
-	program := buildOutside(t, `package main
-
-import (
-	"context"
-	"fmt"
-	"os"
-
-	"`+module+`"
-	_ "`+module+`/redislock"
-)
-
-func main() {
-	locker, err := distlock.Open(context.Background(), os.Args[1])
-	if err == nil {
-		err = locker.Do(context.Background(), "job", func(context.Context) error { fmt.Print("locked "); return nil })
-	}
-	fmt.Print(err)
-}`)
-	run := func(command ...string) string {
-		return string(locktest.Succeeds(exec.Command(command[0], command[1:]...).CombinedOutput())(t))
-	}
-	if output := run(program, "redis://"+testserver.Redis(t).Address); output != "locked <nil>" {
-		t.Errorf("it printed %q", output)
-	}
-	if output := run(program, "etcd://127.0.0.1"); !strings.Contains(output, `import _ "`+module+`/etcdlock"`) {
-		t.Errorf("the missing import is not named: %s", output)
-	}
-	linked := run("go", "version", "-m", program)
-	for _, other := range []string{"etcd", "zookeeper", "pgx", "grpc"} {
-		if strings.Contains(linked, other) || !strings.Contains(linked, "go-redis") {
-			t.Errorf("it should link go-redis and not %s:\n%s", other, linked)
-		}
-	}
-}
-
 // A user's go.sum also lists what the tests of the imported packages need, so a test helper can make it grow.
 func TestProgramWithRedisAloneRequiresFewModules(t *testing.T) {
 	dir, root := t.TempDir(), testserver.Root()

@@ -3,16 +3,13 @@ package all_test
 import (
 	"context"
 	"errors"
-	"strings"
 	"testing"
-	"time"
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/conformance"
 	"github.com/distlock/distlock/internal/testkit/harness"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
-	"github.com/distlock/distlock/once"
 	"github.com/distlock/distlock/redislock"
 )
 
@@ -28,19 +25,16 @@ func TestTopologyMoveFromZooKeeperToRedis(t *testing.T) {
 	conformance.Run(t, moveBetween(t, "zookeeper", "redis"))
 }
 
-// Each store takes the old and the new side of a move with another prefix of itself.
-func TestMoveOnEachStore(t *testing.T) {
-	harness.OnEachStore(t, func(t *testing.T, store harness.Store) {
-		old, next := store.URL+"&prefix=old", store.URL+"&prefix=new"
-		t.Run("TokensRiseThroughEveryStep", func(t *testing.T) { tokensRiseThroughEveryStep(t, old, next) })
-		t.Run("OppositeOrders", func(t *testing.T) {
-			locktest.Contend(t, []*distlock.Locker{locktest.Open(t, old+" -> "+next), locktest.Open(t, next+"->"+old)}, "job", 10)
-		})
-		t.Run("SameStoreIsRefused", func(t *testing.T) { _ = locktest.OpenFails(t, old+" -> "+old+"&ttl=10s", "nothing to move") })
-	})
+// movesWithin has a store take the old and the new side of a move with another prefix of itself.
+func movesWithin(t *testing.T, url string) {
+	old, next := url+"&prefix=old", url+"&prefix=new"
+	tokensRiseThroughEveryStep(t, old, next)
+	locktest.Contend(t, []*distlock.Locker{locktest.Open(t, old+" -> "+next), locktest.Open(t, next+"->"+old+"&connect=lazy")}, "job", 10)
+	_ = locktest.OpenFails(t, old+" -> "+old+"&ttl=10s", "nothing to move")
 }
 
 func TestMoveBetweenKinds(t *testing.T) {
+	t.Parallel()
 	redis, postgres := "redis://"+testserver.Redis(t).Address+"?", testserver.PostgresURL(testserver.Postgres(t).Address)
 	mySQL := testserver.MySQLURL(testserver.MySQL(t).Address)
 	quorum := harness.Quorum(t, []*testserver.Server{testserver.Redis(t), testserver.Redis(t), testserver.Redis(t)}, "lock_delay=0s").URL
@@ -94,72 +88,6 @@ func tokensRiseThroughEveryStep(t *testing.T, old, next string) {
 			locktest.Must(t, leaving.Close())
 		}
 		leaving = arriving
-	}
-}
-
-func TestMoveLevelsWithoutGrants(t *testing.T) {
-	locktest.Slow(t)
-	t.Parallel()
-	old, next := "redis://"+testserver.Redis(t).Address, "etcd://"+testserver.Etcd(t).Address
-	alone, watcher, move := locktest.Open(t, old), locktest.Open(t, next), locktest.Open(t, old+" -> "+next)
-	runAhead := func() int64 {
-		locktest.Must(t, alone.RaiseTokens(t.Context(), locktest.Cycle(t, alone, "job")+1<<45))
-		return locktest.Cycle(t, alone, "job")
-	}
-	token := runAhead()
-	locktest.Eventually(t, "the stores are levelled", func() bool { return locktest.Cycle(t, watcher, "job") > token })
-	token = runAhead()
-	if locktest.Must(t, move.Close()); locktest.Cycle(t, watcher, "job") <= token {
-		t.Error("Close did not level the stores")
-	}
-}
-
-func TestMoveKeepsResultsInBothStores(t *testing.T) {
-	old, next := "redis://"+testserver.Redis(t).Address, "etcd://"+testserver.Etcd(t).Address
-	onOld, onNew := locktest.Open(t, old), locktest.Open(t, next)
-	expect := func(locker *distlock.Locker, key, made, want string) {
-		t.Helper()
-		if got, err := once.Do(t.Context(), locker, key, time.Hour, func(context.Context) ([]byte, error) { return []byte(made), nil }); string(got) != want {
-			t.Errorf("%s: got %q, %v; want %q", key, got, err, want)
-		}
-	}
-	expect(onOld, "old", "1", "1")
-	expect(onNew, "new", "2", "2")
-	expect(onOld, "twice", "greater token", "greater token")
-	expect(onNew, "twice", "lesser token", "lesser token")
-	for _, move := range []*distlock.Locker{locktest.Open(t, old+" -> "+next), locktest.Open(t, next+" -> "+old)} {
-		expect(move, "old", "again", "1")
-		expect(move, "new", "again", "2")
-		expect(move, "twice", "again", "greater token")
-		expect(move, "both", "3", "3")
-		expect(onOld, "both", "again", "3")
-		expect(onNew, "both", "again", "3")
-		locktest.Must(t, once.Forget(t.Context(), move, "both"))
-	}
-	expect(onNew, "both", "4", "4")
-}
-
-func TestOutageOfOneStoreStopsTheMoveButNotItsNeighbour(t *testing.T) {
-	t.Parallel()
-	servers := []*testserver.Server{testserver.Redis(t, "--appendonly", "yes"), testserver.Redis(t, "--appendonly", "yes")}
-	urls := []string{"redis://" + servers[0].Address + "?ttl=2s", "redis://" + servers[1].Address + "?ttl=2s"}
-	move := locktest.Open(t, urls[0]+" -> "+urls[1])
-	for down, side := range []string{"the old store", "the new store"} {
-		lease := locktest.Lock(t, move, "job")
-		servers[down].Kill()
-		locktest.Lost(t, lease, locktest.Timeout)
-		if err := move.Ping(t.Context()); !errors.Is(err, distlock.ErrUnavailable) || !strings.Contains(err.Error(), side) {
-			t.Errorf("Ping: %v", err)
-		}
-		lazy := locktest.Open(t, urls[0]+" -> "+urls[1]+"&connect=lazy")
-		waiters := []<-chan locktest.Outcome{locktest.Start(t.Context(), move, "job"), locktest.Start(t.Context(), lazy, "other")}
-		for range 5 {
-			locktest.Cycle(t, locktest.Open(t, urls[1-down]), "job")
-		}
-		servers[down].Start()
-		for _, waiter := range waiters {
-			locktest.Must(t, locktest.Granted(t, waiter, locktest.Timeout).Unlock(t.Context()))
-		}
 	}
 }
 

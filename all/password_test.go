@@ -51,6 +51,7 @@ func randomPassword(random *rand.Rand) (password string, words []string) {
 }
 
 func TestNoPartOfAPasswordIsShownHoweverTheURLIsMistyped(t *testing.T) {
+	t.Parallel()
 	// These three servers quote what they are sent. The other backends only dial.
 	nobody := testserver.UnusedAddress(t)
 	addresses := map[string]string{

@@ -47,7 +47,7 @@ func TestSuiteRejectsBrokenDrivers(t *testing.T) {
 	defer running.Wait()
 	run := func(flaw broken.Flaw, verdict string, checks ...string) {
 		running.Go(func() {
-			pattern := t.Name() + "/" + strings.Join(checks, "$|"+t.Name()+"/") + "$"
+			pattern := t.Name() + "/" + strings.Join(checks, "(#|$)|"+t.Name()+"/") + "(#|$)" // a repeat has a number
 			child := testchild.Command(t, address, string(flaw))
 			child.Args = append(child.Args, "-test.v", "-test.run", pattern)
 			output, _ := child.CombinedOutput()

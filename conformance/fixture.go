@@ -288,7 +288,7 @@ func (f *fixture) eventually(what string, limit time.Duration, holds func() bool
 func (f *fixture) awaitClaims(want int) {
 	f.Helper()
 	if f.Claims != nil || f.guarantees.Inspection {
-		f.eventually(fmt.Sprintf("the store has %d claims", want), timeout, func() bool { return f.claims() == want })
+		f.eventually(fmt.Sprintf("the store has %d claims", want), timeout/2, func() bool { return f.claims() == want })
 	}
 }
 

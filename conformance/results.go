@@ -81,7 +81,8 @@ var results = property{"Results", []check{
 		}
 	}},
 	{"OlderTokenDoesNotOverwrite", hasResults, func(f *fixture) {
-		store := f.open().Driver().Info().Results
+		info := f.open().Driver().Info()
+		store := info.Results
 		const token = 1<<62 + 100 // as a float64 it equals its neighbours
 		for _, step := range []struct {
 			token         int64
@@ -92,6 +93,24 @@ var results = property{"Results", []check{
 				f.Fatalf("after %q the result is %q, %v", step.offered, got, err)
 			}
 		}
+		if info.Tokens == nil {
+			return
+		}
+		for key, want := range map[string]driver.Result{name: {Value: []byte("newer"), Token: token + 1}, "other": {}} {
+			if got, err := info.Tokens.LoadResult(f.Context(), key); err != nil || !bytes.Equal(got.Value, want.Value) || got.Token != want.Token {
+				f.Fatalf("LoadResult of %s gives %+v, %v", key, got, err)
+			}
+		}
+	}},
+	{"ForgottenResultIsMadeAgain", hasResults, func(f *fixture) {
+		a, b := f.open(), f.open()
+		f.must(once.Forget(f.within(timeout), a.Locker, name))
+		f.expectResult(a, name, "first", "first")
+		f.expectResult(a, "other", "kept", "kept")
+		f.must(once.Forget(f.within(timeout), b.Locker, name))
+		f.expectResult(a, name, "second", "second")
+		f.expectResult(b, name, "third", "second")
+		f.expectResult(b, "other", "again", "kept")
 	}},
 	{"ResultsExpireAndAreRemoved", hasResults, func(f *fixture) {
 		a, began := f.openShortTTL(), time.Now()

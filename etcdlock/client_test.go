@@ -12,6 +12,7 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
+	"github.com/distlock/distlock/internal/timing"
 )
 
 func TestClientsOfOtherKindsShareLocksAndResults(t *testing.T) {
@@ -29,8 +30,7 @@ func TestClientsOfOtherKindsShareLocksAndResults(t *testing.T) {
 			return client, "app/namespace"
 		},
 	} {
-		t.Run(kind, func(t *testing.T) {
-			t.Parallel()
+		timing.Run(t, kind, func(t *testing.T) {
 			ctx := t.Context()
 			client, prefix := adapt(testserver.EtcdClient(t, server))
 			own := openOn(t, client, distlock.WithPrefix(kind), distlock.WithTTL(2*time.Second))

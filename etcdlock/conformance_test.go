@@ -18,7 +18,7 @@ func TestConformance(t *testing.T) {
 	conformance.Run(t, harness.Etcd("etcd://"+server.Address, testserver.EtcdClient(t, server)))
 }
 
-func TestAdapted(t *testing.T) {
+func TestLongAdapted(t *testing.T) {
 	server := testserver.Etcd(t)
 	conformance.RunAdapted(t, harness.Etcd("etcd://"+server.Address, testserver.EtcdClient(t, server)))
 }

@@ -84,7 +84,7 @@ func TestWaiterSurvivesACompaction(t *testing.T) {
 	locktest.Succeeds(client.Compact(ctx, newest, clientv3.WithCompactPhysical()))(t)
 	link.Heal()
 	for _, waiter := range []<-chan locktest.Outcome{b, c} {
-		locktest.Must(t, locktest.Granted(t, waiter, 4*time.Second).Unlock(ctx))
+		locktest.Must(t, locktest.Granted(t, waiter, locktest.Prompt).Unlock(ctx))
 	}
 	locktest.Claims(t, claims, "job", 0)
 }
@@ -103,29 +103,31 @@ func TestWaiterWhoseLeaseWasRevokedQueuesAgain(t *testing.T) {
 
 	locktest.Succeeds(client.Revoke(ctx, clientv3.LeaseID(newest.Lease)))(t)
 	locktest.Must(t, a.Unlock(ctx))
-	second := locktest.Granted(t, c, 2*time.Second)
+	second := locktest.Granted(t, c, locktest.Prompt)
 	locktest.Claims(t, claims, "job", 2)
 	if len(b) > 0 {
 		t.Fatalf("%+v", <-b)
 	}
 	locktest.Must(t, second.Unlock(ctx))
-	locktest.Granted(t, b, 2*time.Second)
+	locktest.Granted(t, b, locktest.Prompt)
 }
 
-func TestManyLongNamesAreRenewedAndOneThatIsDeletedIsNoticed(t *testing.T) {
-	server := testserver.Etcd(t)
-	locker := locktest.Open(t, "etcd://"+server.Address+"?ttl=3s")
-	var leases []*distlock.Lease
-	for i := range 150 {
-		leases = append(leases, locktest.Lock(t, locker, fmt.Sprint(strings.Repeat("\xff", 1021), i)))
-	}
-	deleted := locktest.Lock(t, locker, "job")
-	locktest.Lasts(t, deleted, 4*time.Second)
-	locktest.Must(t, harness.Etcd("", testserver.EtcdClient(t, server)).Drop(t.Context(), "distlock", "job"))
-	locktest.Lost(t, deleted, 1500*time.Millisecond)
-	for _, lease := range leases {
-		locktest.Must(t, lease.Unlock(t.Context()))
-	}
+func TestLongManyLongNamesAreRenewedAndOneThatIsDeletedIsNoticed(t *testing.T) {
+	locktest.Timed(t, func(t *testing.T) {
+		server := testserver.Etcd(t)
+		locker := locktest.Open(t, "etcd://"+server.Address+"?ttl=3s")
+		var leases []*distlock.Lease
+		for i := range 150 {
+			leases = append(leases, locktest.Lock(t, locker, fmt.Sprint(strings.Repeat("\xff", 1021), i)))
+		}
+		deleted := locktest.Lock(t, locker, "job")
+		locktest.Lasts(t, deleted, 4*time.Second)
+		locktest.Must(t, harness.Etcd("", testserver.EtcdClient(t, server)).Drop(t.Context(), "distlock", "job"))
+		locktest.Lost(t, deleted, locktest.Prompt)
+		for _, lease := range leases {
+			locktest.Must(t, lease.Unlock(t.Context()))
+		}
+	})
 }
 
 // The delete of one hold arrives while the same Locker holds the name again.

@@ -145,7 +145,7 @@ func TestUnansweredPutIsWithdrawnFromAFullStore(t *testing.T) {
 	locktest.Must(t, bystander.Unlock(ctx))
 }
 
-func TestBurstOfResultsSharesLeases(t *testing.T) {
+func TestLongBurstOfResultsSharesLeases(t *testing.T) {
 	t.Parallel()
 	const results = 500
 	ctx, server, began := t.Context(), testserver.Etcd(t), time.Now()
@@ -170,7 +170,7 @@ func TestBurstOfResultsSharesLeases(t *testing.T) {
 	}
 }
 
-func TestManyPermitsAreCountedWithoutListing(t *testing.T) {
+func TestLongManyPermitsAreCountedWithoutListing(t *testing.T) {
 	t.Parallel()
 	const permits = 600
 	ctx, server := t.Context(), testserver.Etcd(t)

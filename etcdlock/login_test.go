@@ -15,6 +15,7 @@ import (
 	"github.com/distlock/distlock/etcdlock"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
+	"github.com/distlock/distlock/internal/timing"
 )
 
 // loginLifetime is how long the servers of these tests keep a token, rounded up for their one-second sweep.
@@ -28,17 +29,19 @@ func connectAs(t *testing.T, server *testserver.Server, config clientv3.Config) 
 	return client
 }
 
-func TestExpiredLogin(t *testing.T) {
-	t.Parallel()
+func TestExpiredLogin(t *testing.T) { t.Parallel(); withEachKindOfLogin(t, testserver.SystemEtcd) }
+
+func TestLongExpiredLoginOnTheNewestRelease(t *testing.T) {
+	withEachKindOfLogin(t, testserver.NewestEtcd(t))
+}
+
+func withEachKindOfLogin(t *testing.T, binary string) {
 	key := filepath.Join(t.TempDir(), "key")
 	locktest.Must(t, os.WriteFile(key, []byte("a key for tests"), 0o600))
-	for release, binary := range map[string]string{"system": testserver.SystemEtcd, "newest": testserver.NewestEtcd(t)} {
-		for kind, flag := range map[string]string{"simple": "--auth-token-ttl=3", "jwt": "--auth-token=jwt,sign-method=HS256,ttl=3s,priv-key=" + key} {
-			t.Run(release+"/"+kind, func(t *testing.T) {
-				t.Parallel()
-				checkExpiredLogin(t, testserver.EtcdOf(t, binary, flag), binary == testserver.SystemEtcd, kind == "jwt")
-			})
-		}
+	for kind, flag := range map[string]string{"simple": "--auth-token-ttl=3", "jwt": "--auth-token=jwt,sign-method=HS256,ttl=3s,priv-key=" + key} {
+		timing.Run(t, kind, func(t *testing.T) {
+			checkExpiredLogin(t, testserver.EtcdOf(t, binary, flag), binary == testserver.SystemEtcd, kind == "jwt")
+		})
 	}
 }
 
@@ -75,7 +78,7 @@ func checkExpiredLogin(t *testing.T, server *testserver.Server, refusesLoginWith
 		watched := locktest.Lock(t, watching[name], "watched")
 		locktest.Lasts(t, watched, 300*time.Millisecond)
 		locktest.Succeeds(login("root").Delete(ctx, "distlock/watched/", clientv3.WithPrefix()))(t)
-		locktest.Lost(t, watched, 5*time.Second)
+		locktest.Lost(t, watched, locktest.Prompt)
 	}
 	if _, err := cannotLogIn.Mutex("job").Lock(locktest.Within(t, locktest.Timeout)); !errors.Is(err, rpctypes.ErrInvalidAuthToken) || errors.Is(err, distlock.ErrUnavailable) {
 		t.Errorf("with a fixed token that has expired: %v", err)

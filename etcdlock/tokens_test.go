@@ -68,7 +68,7 @@ func TestRaiseCoversQueuedClaimsAndSkipsFewNumbers(t *testing.T) {
 
 func TestTokensRiseAmongRaises(t *testing.T) {
 	t.Parallel()
-	ctx, url := locktest.Within(t, locktest.Timeout), "etcd://"+testserver.Etcd(t).Address
+	ctx, url := locktest.Within(t, 4*locktest.Timeout), "etcd://"+testserver.Etcd(t).Address
 	var (
 		group sync.WaitGroup
 		mu    sync.Mutex
@@ -103,34 +103,35 @@ func TestTokensRiseAmongRaises(t *testing.T) {
 }
 
 func TestInspectionShowsTheTrueTokenAfterRaises(t *testing.T) {
-	t.Parallel()
-	ctx, server := t.Context(), testserver.Etcd(t)
-	url, claims := "etcd://"+server.Address+"?ttl=3s", harness.Etcd("", testserver.EtcdClient(t, server)).Claims
-	operator := locktest.Open(t, url)
-	shown := func() distlock.Claimant { return locktest.Succeeds(operator.Inspect(ctx, "job"))(t).Holders[0] }
-	becomesAndStaysKnown := func(lease *distlock.Lease, label string) {
-		locktest.Eventually(t, "the token is shown", func() bool {
-			token := shown().Token
-			if token != 0 && token != lease.Token() {
-				t.Fatalf("%d is shown for %d", token, lease.Token())
+	locktest.Timed(t, func(t *testing.T) {
+		ctx, server := t.Context(), testserver.Etcd(t)
+		url, claims := "etcd://"+server.Address+"?ttl=3s", harness.Etcd("", testserver.EtcdClient(t, server)).Claims
+		operator := locktest.Open(t, url)
+		shown := func() distlock.Claimant { return locktest.Succeeds(operator.Inspect(ctx, "job"))(t).Holders[0] }
+		becomesAndStaysKnown := func(lease *distlock.Lease, label string) {
+			locktest.Eventually(t, "the token is shown", func() bool {
+				token := shown().Token
+				if token != 0 && token != lease.Token() {
+					t.Fatalf("%d is shown for %d", token, lease.Token())
+				}
+				return token != 0
+			})
+			locktest.Must(t, operator.RaiseTokens(ctx, lease.Token()*1000))
+			if holder := shown(); holder.Token != lease.Token() || holder.Owner != label {
+				t.Fatalf("%+v is shown for %d", holder, lease.Token())
 			}
-			return token != 0
-		})
-		locktest.Must(t, operator.RaiseTokens(ctx, lease.Token()*1000))
-		if holder := shown(); holder.Token != lease.Token() || holder.Owner != label {
-			t.Fatalf("%+v is shown for %d", holder, lease.Token())
 		}
-	}
-	first := locktest.Succeeds(locktest.Open(t, url).Mutex("job", distlock.WithLabel("first")).Lock(ctx))(t)
-	next := locktest.Start(ctx, locktest.Open(t, url, distlock.WithOwner("second")), "job")
-	locktest.Claims(t, claims, "job", 2)
-	locktest.Must(t, operator.RaiseTokens(ctx, 1e6))
-	becomesAndStaysKnown(first, "first")
-	locktest.Must(t, first.Unlock(ctx))
-	second := locktest.Granted(t, next, locktest.Timeout)
-	becomesAndStaysKnown(second, "second")
-	locktest.Must(t, operator.Break(ctx, shown()))
-	locktest.Lost(t, second, locktest.Timeout)
+		first := locktest.Succeeds(locktest.Open(t, url).Mutex("job", distlock.WithLabel("first")).Lock(ctx))(t)
+		next := locktest.Start(ctx, locktest.Open(t, url, distlock.WithOwner("second")), "job")
+		locktest.Claims(t, claims, "job", 2)
+		locktest.Must(t, operator.RaiseTokens(ctx, 1e6))
+		becomesAndStaysKnown(first, "first")
+		locktest.Must(t, first.Unlock(ctx))
+		second := locktest.Granted(t, next, locktest.Timeout)
+		becomesAndStaysKnown(second, "second")
+		locktest.Must(t, operator.Break(ctx, shown()))
+		locktest.Lost(t, second, locktest.Timeout)
+	})
 }
 
 func TestDamagedOffsetIsRefused(t *testing.T) {

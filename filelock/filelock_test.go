@@ -54,11 +54,13 @@ func harness(dir string) conformance.Harness {
 
 func TestConformance(t *testing.T) {
 	locktest.Slow(t)
+	t.Parallel()
 	conformance.Run(t, harness(t.TempDir()))
 }
 
 func TestAdapted(t *testing.T) {
 	locktest.Slow(t)
+	t.Parallel()
 	conformance.RunAdapted(t, harness(t.TempDir()))
 }
 

@@ -10,7 +10,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/once"
 )
@@ -38,16 +37,5 @@ func TestDamageIsReportedAndOldDraftsAreSwept(t *testing.T) {
 		if err == nil || !strings.Contains(err.Error(), "remove it") {
 			t.Errorf("%s: %v", key, err)
 		}
-	}
-}
-
-func TestLoadResultGivesTheToken(t *testing.T) {
-	info := locktest.Open(t, "file://"+t.TempDir()).Driver().Info()
-	locktest.Must(t, info.Results.Save(t.Context(), driver.Result{Key: "job", Value: []byte("=done"), Token: 640, Keep: time.Hour}))
-	if kept := locktest.Succeeds(info.Tokens.LoadResult(t.Context(), "job"))(t); string(kept.Value) != "=done" || kept.Token != 640 {
-		t.Errorf("got %+v", kept)
-	}
-	if kept := locktest.Succeeds(info.Tokens.LoadResult(t.Context(), "other"))(t); kept.Value != nil {
-		t.Errorf("a missing result is %+v", kept)
 	}
 }

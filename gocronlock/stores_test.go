@@ -10,6 +10,7 @@ import (
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 	"github.com/distlock/distlock/pglock"
+	_ "github.com/distlock/distlock/redislock"
 )
 
 func TestStoreThatRefusesTheJobsName(t *testing.T) {

@@ -14,8 +14,10 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/idempotency"
 	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/testkit/faultnet"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
+	"github.com/distlock/distlock/internal/timing"
 	_ "github.com/distlock/distlock/redislock"
 )
 
@@ -123,11 +125,12 @@ func TestResponseIsSentEvenIfItCannotBeKept(t *testing.T) {
 }
 
 func TestFaultsOfARealStore(t *testing.T) {
-	url := "redis://" + testserver.Redis(t).Address + "?ttl=2s"
-
-	t.Run("an outage gets 503 and runs nothing", func(t *testing.T) {
+	open := func(t *testing.T) (*distlock.Locker, *faultnet.Network) {
+		return locktest.OpenLinked(t, "redis://"+testserver.Redis(t).Address+"?ttl=2s")
+	}
+	timing.Run(t, "an outage gets 503 and runs nothing", func(t *testing.T) {
 		var log locktest.Log
-		locker, link := locktest.OpenLinked(t, url)
+		locker, link := open(t)
 		s := serveWith(t, idempotency.Middleware(locker, logged(&log)), nil)
 		s.answers(keyed("old"), 201, "run 1")
 		for _, fault := range []func(){link.Blackhole, link.Cut} {
@@ -146,7 +149,7 @@ func TestFaultsOfARealStore(t *testing.T) {
 
 	t.Run("a lost lock ends the handler's context", func(t *testing.T) {
 		var log locktest.Log
-		locker, link := locktest.OpenLinked(t, url)
+		locker, link := open(t)
 		s := serveWith(t, idempotency.Middleware(locker, logged(&log)), func(w http.ResponseWriter, r *http.Request) {
 			link.Blackhole()
 			defer link.Heal()

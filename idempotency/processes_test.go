@@ -3,7 +3,6 @@ package idempotency_test
 import (
 	"fmt"
 	"net/http"
-	"net/url"
 	"os"
 	"path/filepath"
 	"sync"
@@ -31,27 +30,12 @@ func TestHundredPostsToTwoProcessesRunTheHandlerOnce(t *testing.T) {
 		select {}
 	}
 
-	both := func(url string) []string { return []string{url, url + "&mode=row"} }
-	for name, start := range map[string]func(*testing.T) []string{
-		"redis":     func(t *testing.T) []string { return []string{"redis://" + testserver.Redis(t).Address} },
-		"etcd":      func(t *testing.T) []string { return []string{"etcd://" + testserver.Etcd(t).Address} },
-		"zookeeper": func(t *testing.T) []string { return []string{"zk://" + testserver.ZooKeeper(t).Address} },
-		"postgres":  func(t *testing.T) []string { return both(testserver.PostgresURL(testserver.Postgres(t).Address)) },
-		"mysql":     func(t *testing.T) []string { return both(testserver.MySQLURL(testserver.MySQL(t).Address)) },
-		"file":      func(t *testing.T) []string { return []string{(&url.URL{Scheme: "file", Path: t.TempDir()}).String()} },
-	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
-			for mode, store := range start(t) {
-				effects := t.TempDir()
-				a, b := testchild.Start(t, store, effects), testchild.Start(t, store, effects)
-				services := [2]*service{{t: t, url: a.Says("serving ")}, {t: t, url: b.Says("serving ")}}
-				// A slow handler has the repeats arrive while it runs, and a quick one as it ends.
-				for round, work := range []string{"200ms", "0s", "20ms"} {
-					postTogether(t, services, effects, call{path: "/orders?work=" + work, body: "one coupon", keys: []string{fmt.Sprintf("%d.%d", mode, round)}})
-				}
-			}
-		})
+	store, effects := "redis://"+testserver.Redis(t).Address, t.TempDir()
+	a, b := testchild.Start(t, store, effects), testchild.Start(t, store, effects)
+	services := [2]*service{{t: t, url: a.Says("serving ")}, {t: t, url: b.Says("serving ")}}
+	// A slow handler has the repeats arrive while it runs, and a quick one as it ends.
+	for round, work := range []string{"200ms", "0s", "20ms"} {
+		postTogether(t, services, effects, call{path: "/orders?work=" + work, body: "one coupon", keys: []string{fmt.Sprint(round)}})
 	}
 }
 

@@ -109,16 +109,11 @@ func TestHolderIsToldFirstAtEveryPhaseOfTheClock(t *testing.T) {
 			holder, link := locktest.OpenLinked(t, url, distlock.WithTTL(ttl))
 			lease := locktest.Lock(t, holder, name)
 			link.Blackhole()
-			waiter := locktest.Start(locktest.Within(t, ttl+2*time.Second), locktest.Open(t, url), name)
+			waiter := locktest.Start(locktest.Within(t, locktest.Timeout), locktest.Open(t, url), name)
 			running.Go(func() {
 				got := <-waiter
-				select {
-				case <-lease.Context().Done():
-				default:
-					t.Errorf("%s: the holder has not been told", name)
-				}
-				if got.Err != nil {
-					t.Errorf("%s: %v", name, got.Err)
+				if got.Err != nil || lease.Context().Err() == nil {
+					t.Errorf("%s: the waiter got %v, and the holder %v", name, got.Err, lease.Context().Err())
 				}
 			})
 		}
@@ -156,7 +151,7 @@ func TestServerThatForgetsALockEndsItsLease(t *testing.T) {
 			lease := locktest.Lock(t, a, "job")
 			forget(t, server)
 			successor := locktest.Succeeds(b.Mutex("job").TryLock(t.Context()))(t)
-			locktest.Lost(t, lease, 3*time.Second)
+			locktest.Lost(t, lease, locktest.Prompt)
 			if err := lease.Unlock(t.Context()); !errors.Is(err, distlock.ErrLost) {
 				t.Errorf("the stale Unlock: %v", err)
 			}
@@ -229,27 +224,19 @@ func TestLateCASChangesNothing(t *testing.T) {
 
 // With the delay, each renewal times out before it is done, and several overlap.
 func TestManyLocksAreRenewedOnFewConnections(t *testing.T) {
-	t.Parallel()
-	server := testserver.Memcached(t)
-	locker, link := locktest.OpenLinked(t, urlOf(server)+"ttl=7s")
-	link.Delay(30 * time.Millisecond)
-	var (
-		waiters []<-chan locktest.Outcome
-		leases  []*distlock.Lease
-	)
-	for i := range 200 {
-		waiters = append(waiters, locktest.Start(t.Context(), locker, fmt.Sprint(i)))
-	}
-	for _, waiter := range waiters {
-		leases = append(leases, locktest.Granted(t, waiter, locktest.Timeout))
-	}
-	locktest.Lasts(t, leases[0], 7*time.Second)
-	link.Heal()
-	for _, lease := range leases {
-		locktest.Must(t, lease.Unlock(t.Context()))
-	}
-	made := regexp.MustCompile(`total_connections (\d+)`).FindStringSubmatch(ask(t, server, "stats"))[1]
-	if locktest.Succeeds(strconv.Atoi(made))(t) > 50 {
-		t.Errorf("%s connections were made", made)
-	}
+	locktest.Timed(t, func(t *testing.T) {
+		server := testserver.Memcached(t)
+		locker, link := locktest.OpenLinked(t, urlOf(server)+"ttl=7s")
+		link.Delay(30 * time.Millisecond)
+		leases := locktest.GrantedAll(t, locktest.StartAll(t, locker, "", 200))
+		locktest.Lasts(t, leases[0], 7*time.Second)
+		link.Heal()
+		for _, lease := range leases {
+			locktest.Must(t, lease.Unlock(t.Context()))
+		}
+		made := regexp.MustCompile(`total_connections (\d+)`).FindStringSubmatch(ask(t, server, "stats"))[1]
+		if locktest.Succeeds(strconv.Atoi(made))(t) > 50 {
+			t.Errorf("%s connections were made", made)
+		}
+	})
 }

@@ -51,16 +51,6 @@ func TestConformance(t *testing.T) { locktest.Slow(t); t.Parallel(); conformance
 
 func TestAdapted(t *testing.T) { locktest.Slow(t); t.Parallel(); conformance.RunAdapted(t, harness()) }
 
-func mustOpen(t *testing.T, url string) *distlock.Locker {
-	t.Helper()
-	locker, err := distlock.Open(t.Context(), url)
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(func() { _ = locker.Close() })
-	return locker
-}
-
 func TestOnlyLockersWithOneNameShareLocks(t *testing.T) {
 	for _, c := range []struct {
 		first, second string
@@ -70,17 +60,17 @@ func TestOnlyLockersWithOneNameShareLocks(t *testing.T) {
 		{"mem://one", "mem://two", nil},
 		{"mem://shop", "MEM://Shop/", distlock.ErrLocked},
 	} {
-		if _, err := mustOpen(t, c.first).Mutex("job").Lock(t.Context()); err != nil {
+		if _, err := locktest.Open(t, c.first).Mutex("job").Lock(t.Context()); err != nil {
 			t.Fatal(err)
 		}
-		if _, err := mustOpen(t, c.second).Mutex("job").TryLock(t.Context()); !errors.Is(err, c.want) {
+		if _, err := locktest.Open(t, c.second).Mutex("job").TryLock(t.Context()); !errors.Is(err, c.want) {
 			t.Errorf("%s and %s: got %v, want %v", c.first, c.second, err, c.want)
 		}
 	}
 }
 
 func TestLoseEndsTheLeaseBeforeItReturns(t *testing.T) {
-	locker := mustOpen(t, "mem://")
+	locker := locktest.Open(t, "mem://")
 	if Lose(locker, "job") {
 		t.Error("lost a lock that nobody held")
 	}

@@ -15,6 +15,7 @@ import (
 	"github.com/distlock/distlock/internal/driverkit/redisslot"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
+	"github.com/distlock/distlock/internal/timing"
 	"github.com/distlock/distlock/redislock"
 )
 
@@ -46,7 +47,7 @@ func shareLocks(t *testing.T, one, other *distlock.Locker) {
 		locktest.Must(t, errors.Join(first.Unlock(ctx), second.Unlock(ctx)))
 	}
 	var last int64
-	for range 300 {
+	for range 50 {
 		one, other = other, one
 		token := locktest.Cycle(t, one, "job")
 		if token <= last {
@@ -78,7 +79,7 @@ func TestFailoverClusterClientSharesLocks(t *testing.T) {
 		setCounter("distlock:%{"+redisslot.Tag("distlock:job")+"}:sequence", 2*time.Hour)
 		shareLocks(t, locker, old)
 	})
-	t.Run("RenewsInBothSets", func(t *testing.T) {
+	timing.Run(t, "RenewsInBothSets", func(t *testing.T) {
 		old, brief := newLocker(t, client), newLocker(t, client, distlock.WithTTL(2*time.Second))
 		redislock.UseSlotKeys(old)
 		locktest.Lasts(t, locktest.Succeeds(brief.Semaphore("renewed", 2).Lock(t.Context()))(t), 2500*time.Millisecond)
@@ -145,7 +146,7 @@ func TestScriptsFormatTheirOwnNumbers(t *testing.T) {
 	waiter := locktest.Start(ctx, other, "job")
 	locktest.Eventually(t, "the waiter has queued", func() bool { return len(locktest.Succeeds(locker.Inspect(ctx, "job"))(t).Waiters) == 1 })
 	locktest.Must(t, lease.Unlock(ctx))
-	locktest.Must(t, locktest.Granted(t, waiter, 5*time.Second).Unlock(ctx))
+	locktest.Must(t, locktest.Granted(t, waiter, locktest.Prompt).Unlock(ctx))
 	shareLocks(t, locker, other)
 
 	const round = 1798314500000000

@@ -18,7 +18,7 @@ func TestConformance(t *testing.T) {
 	conformance.Run(t, harness.Redis("redis://"+server.Address, testserver.RedisClient(t, server)))
 }
 
-func TestAdapted(t *testing.T) {
+func TestLongAdapted(t *testing.T) {
 	server := testserver.Redis(t)
 	conformance.RunAdapted(t, harness.Redis("redis://"+server.Address, testserver.RedisClient(t, server)))
 }

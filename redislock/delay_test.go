@@ -3,7 +3,6 @@ package redislock_test
 import (
 	"errors"
 	"strings"
-	"sync"
 	"testing"
 	"time"
 
@@ -12,6 +11,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
+	"github.com/distlock/distlock/internal/timing"
 	"github.com/distlock/distlock/redislock"
 )
 
@@ -35,38 +35,36 @@ func TestLockDelayLetsTheOldHolderBeToldFirst(t *testing.T) {
 			}
 		},
 	}
-	var running sync.WaitGroup
-	defer running.Wait()
+	tests := map[string]func(*testing.T){}
 	for name, prepare := range losses {
-		running.Go(func() {
-			t.Run(name, func(t *testing.T) {
-				const delay = 2 * time.Second
-				server := testserver.Redis(t)
-				url := "redis://" + server.Address + "?ttl=2s&lock_delay=2s"
-				holder, link := locktest.OpenLinked(t, url)
-				other := locktest.Open(t, url)
-				locktest.Cycle(t, holder, "job")
-				lose := prepare(t, server, testserver.RedisClient(t, server))
-				lease := locktest.Lock(t, holder, "job")
-				link.Blackhole()
-				began := time.Now()
-				lose()
-				if _, err := other.Mutex("free").TryLock(t.Context()); !errors.Is(err, distlock.ErrUnavailable) || !strings.Contains(err.Error(), "lock_delay") {
-					t.Errorf("TryLock during the delay: %v", err)
-				}
-				next := locktest.Lock(t, other, "job")
-				if waited := time.Since(began); waited < delay || lease.Context().Err() == nil || next.Token() <= lease.Token() {
-					t.Errorf("token %d was granted after %v, and the holder of token %d has the error %v", next.Token(), waited, lease.Token(), lease.Context().Err())
-				}
-				locktest.Succeeds(other.Mutex("new", distlock.WithWait(0)).Lock(t.Context()))(t)
-				// A server that has only restarted needs no new delay for a prefix that it has never seen.
-				if name == "restart" {
-					locktest.Lasts(t, next, delay)
-					locktest.Succeeds(locktest.Open(t, url+"&prefix=new").Mutex("job").TryLock(t.Context()))(t)
-				}
-			})
-		})
+		tests[name] = func(t *testing.T) {
+			const delay = 2 * time.Second
+			server := testserver.Redis(t)
+			url := "redis://" + server.Address + "?ttl=2s&lock_delay=2s"
+			holder, link := locktest.OpenLinked(t, url)
+			other := locktest.Open(t, url)
+			locktest.Cycle(t, holder, "job")
+			lose := prepare(t, server, testserver.RedisClient(t, server))
+			lease := locktest.Lock(t, holder, "job")
+			link.Blackhole()
+			began := time.Now()
+			lose()
+			if _, err := other.Mutex("free").TryLock(t.Context()); !errors.Is(err, distlock.ErrUnavailable) || !strings.Contains(err.Error(), "lock_delay") {
+				timing.Miss(t, "TryLock during the delay: %v", err)
+			}
+			next := locktest.Lock(t, other, "job")
+			if waited := time.Since(began); waited < delay || lease.Context().Err() == nil || next.Token() <= lease.Token() {
+				t.Errorf("token %d was granted after %v, and the holder of token %d has the error %v", next.Token(), waited, lease.Token(), lease.Context().Err())
+			}
+			locktest.Succeeds(other.Mutex("new", distlock.WithWait(0)).Lock(t.Context()))(t)
+			// A server that has only restarted needs no new delay for a prefix that it has never seen.
+			if name == "restart" {
+				locktest.Lasts(t, next, delay)
+				locktest.Succeeds(locktest.Open(t, url+"&prefix=new").Mutex("job").TryLock(t.Context()))(t)
+			}
+		}
 	}
+	locktest.Together(t, tests)
 }
 
 func TestLockDelayIsRefusedWhereItCannotWork(t *testing.T) {

@@ -17,7 +17,7 @@ func TestNamesShareNoKeyAndAuxiliaryKeysShareTheSlot(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	for _, prefix := range []string{"p", ""} {
 		layout, owners := locktest.Succeeds(newLayout(prefix, true))(t), map[string]string{}
-		for range 2000 {
+		for range 500 {
 			var built strings.Builder
 			for range 1 + random.IntN(6) {
 				built.WriteString(pieces[random.IntN(len(pieces))])

@@ -37,54 +37,56 @@ func TestTopologyQuorumWithAServerDown(t *testing.T) {
 }
 
 func TestQuorumTokensRiseWhicheverMinorityIsOut(t *testing.T) {
-	t.Parallel()
-	servers := startQuorum(t)
-	url := harness.Quorum(t, servers, "lock_delay=0s").URL
-	// One counter is far ahead of the clock, which would otherwise keep tokens rising by itself.
-	locker := locktest.Open(t, url, distlock.WithTTL(2*time.Second))
-	const ahead = 1 << 52
-	locktest.Must(t, testserver.RedisClient(t, servers[0]).Set(t.Context(), "distlock:%{0}:sequence", ahead, 0).Err())
-	last := int64(ahead * 64)
-	for _, out := range []int{2, 0, 1, 2} {
-		servers[out].Freeze()
-		for _, l := range []*distlock.Locker{locker, locktest.Open(t, url, distlock.WithTTL(2*time.Second))} {
-			token := locktest.Cycle(t, l, "job")
-			if token <= last {
-				t.Fatalf("without server %d, token %d came after %d", out, token, last)
+	locktest.Timed(t, func(t *testing.T) {
+		servers := startQuorum(t)
+		url := harness.Quorum(t, servers, "lock_delay=0s").URL
+		// One counter is far ahead of the clock, which would otherwise keep tokens rising by itself.
+		locker := locktest.Open(t, url, distlock.WithTTL(2*time.Second))
+		const ahead = 1 << 52
+		locktest.Must(t, testserver.RedisClient(t, servers[0]).Set(t.Context(), "distlock:%{0}:sequence", ahead, 0).Err())
+		last := int64(ahead * 64)
+		for _, out := range []int{2, 0, 1, 2} {
+			servers[out].Freeze()
+			for _, l := range []*distlock.Locker{locker, locktest.Open(t, url, distlock.WithTTL(2*time.Second))} {
+				token := locktest.Cycle(t, l, "job")
+				if token <= last {
+					t.Fatalf("without server %d, token %d came after %d", out, token, last)
+				}
+				last = token
 			}
-			last = token
+			servers[out].Thaw()
 		}
-		servers[out].Thaw()
-	}
+	})
 }
 
 func TestQuorumLeaseOutlivesOneRestartAfterAnother(t *testing.T) {
-	t.Parallel()
-	servers := startQuorum(t)
-	servers[2].Kill()
-	url := harness.Quorum(t, servers, "ttl=2s").URL
-	holder, other := locktest.Open(t, url), locktest.Open(t, url)
-	lease := locktest.Lock(t, holder, "job")
-	waiter := locktest.Start(t.Context(), other, "job")
-	servers[2].Start()
-	for _, i := range []int{2, 0, 1} {
-		if i != 2 {
-			servers[i].Restart()
+	locktest.Timed(t, func(t *testing.T) {
+		servers := startQuorum(t)
+		servers[2].Kill()
+		url := harness.Quorum(t, servers, "ttl=2s").URL
+		holder, other := locktest.Open(t, url), locktest.Open(t, url)
+		lease := locktest.Lock(t, holder, "job")
+		waiter := locktest.Start(t.Context(), other, "job")
+		servers[2].Start()
+		for _, i := range []int{2, 0, 1} {
+			if i != 2 {
+				servers[i].Restart()
+			}
+			client := testserver.RedisClient(t, servers[i])
+			locktest.Eventually(t, "the holder takes the empty server", func() bool {
+				return strings.HasSuffix(client.Get(t.Context(), "distlock:job").Val(), fmt.Sprint(":", lease.Token()/64))
+			})
 		}
-		client := testserver.RedisClient(t, servers[i])
-		locktest.Eventually(t, "the holder takes the empty server", func() bool {
-			return strings.HasSuffix(client.Get(t.Context(), "distlock:job").Val(), fmt.Sprint(":", lease.Token()/64))
-		})
-	}
-	if locktest.Lasts(t, lease, time.Second); len(waiter) > 0 {
-		t.Fatalf("the waiter stopped waiting: %+v", <-waiter)
-	}
-	servers[0].Kill()
-	servers[1].Kill()
-	locktest.Lost(t, lease, 2*time.Second)
-	if err := other.Ping(t.Context()); !errors.Is(err, distlock.ErrUnavailable) {
-		t.Errorf("Ping without a majority: %v", err)
-	}
+		if locktest.Lasts(t, lease, time.Second); len(waiter) > 0 {
+			t.Fatalf("the waiter stopped waiting: %+v", <-waiter)
+		}
+		servers[0].Kill()
+		servers[1].Kill()
+		locktest.Lost(t, lease, locktest.Prompt)
+		if err := other.Ping(t.Context()); !errors.Is(err, distlock.ErrUnavailable) {
+			t.Errorf("Ping without a majority: %v", err)
+		}
+	})
 }
 
 // Connecting takes many round trips, so it may take several times as long as one request is allowed to.
@@ -100,17 +102,18 @@ func TestQuorumOpensOverASlowLink(t *testing.T) {
 }
 
 func TestOpenChecksAServerThatAnswersAfterTheMajority(t *testing.T) {
-	t.Parallel()
-	servers, link := startQuorum(t), locktest.Succeeds(faultnet.New())(t)
-	t.Cleanup(link.Close)
-	listener := locktest.Succeeds(new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0"))(t)
-	t.Cleanup(func() { _ = listener.Close() })
-	link.Delay(20 * time.Millisecond)
-	go link.Serve(listener, servers[0].Address)
-	quorum := "redis+quorum://" + listener.Addr().String() + ","
+	locktest.Timed(t, func(t *testing.T) {
+		servers, link := startQuorum(t), locktest.Succeeds(faultnet.New())(t)
+		t.Cleanup(link.Close)
+		listener := locktest.Succeeds(new(net.ListenConfig).Listen(t.Context(), "tcp", "127.0.0.1:0"))(t)
+		t.Cleanup(func() { _ = listener.Close() })
+		link.Delay(20 * time.Millisecond)
+		go link.Serve(listener, servers[0].Address)
+		quorum := "redis+quorum://" + listener.Addr().String() + ","
 
-	_ = locktest.OpenFails(t, quorum+testserver.Hosts(servers[:2]), "same server")
-	_ = locktest.OpenFails(t, "redis://"+servers[0].Address+" -> "+quorum+testserver.Hosts(servers[1:])+"?lock_delay=0s", "prefix of its own")
+		_ = locktest.OpenFails(t, quorum+testserver.Hosts(servers[:2]), "same server")
+		_ = locktest.OpenFails(t, "redis://"+servers[0].Address+" -> "+quorum+testserver.Hosts(servers[1:])+"?lock_delay=0s", "prefix of its own")
+	})
 }
 
 func TestQuorumRefusesWhatItCannotKeep(t *testing.T) {

@@ -6,7 +6,6 @@ import (
 	"regexp"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/testkit/locktest"
@@ -47,7 +46,7 @@ func useEverything(t *testing.T, url string) {
 		locktest.Must(t, err)
 		locktest.Must(t, other.Break(ctx, line.Holders[0]))
 	}
-	locktest.Lost(t, lease, 5*time.Second)
+	locktest.Lost(t, lease, locktest.Prompt)
 }
 
 func TestDocumentedRights(t *testing.T) {

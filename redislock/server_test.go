@@ -27,7 +27,7 @@ func TestKeyOfAnotherTypeIsAHolder(t *testing.T) {
 	}
 	waiter := locktest.Start(t.Context(), locker, "job")
 	locktest.Must(t, client.Del(t.Context(), "job").Err())
-	locktest.Granted(t, waiter, time.Second)
+	locktest.Granted(t, waiter, locktest.Prompt)
 }
 
 // Replication is cut, a lock is taken, and the replica takes over.
@@ -56,7 +56,7 @@ func TestFailoverDropsNoLockThatReplicasAcknowledged(t *testing.T) {
 	if token := locktest.Cycle(t, successor, "unreplicated"); token <= dropped.Token() {
 		t.Errorf("token %d came after %d", token, dropped.Token())
 	}
-	locktest.Lost(t, dropped, 2*time.Second)
+	locktest.Lost(t, dropped, locktest.Prompt)
 }
 
 func TestOneCallersErrorFailsNoOtherInItsBatch(t *testing.T) {
@@ -71,16 +71,18 @@ func TestOneCallersErrorFailsNoOtherInItsBatch(t *testing.T) {
 }
 
 func TestFullMemoryIsAnOutageThatCostsNoHolderItsLock(t *testing.T) {
-	server := testserver.Redis(t)
-	locker := locktest.Open(t, "redis://"+server.Address+"?ttl=2s")
-	lease := locktest.Lock(t, locker, "job")
-	reader := locktest.Succeeds(locker.RWMutex("read").RLock(t.Context()))(t)
-	locktest.Must(t, testserver.RedisClient(t, server).ConfigSet(t.Context(), "maxmemory", "1").Err())
-	if _, err := locker.Mutex("other").TryLock(t.Context()); !errors.Is(err, distlock.ErrUnavailable) {
-		t.Errorf("TryLock: %v", err)
-	}
-	locktest.Lasts(t, lease, 2500*time.Millisecond)
-	locktest.Must(t, errors.Join(lease.Unlock(t.Context()), reader.Unlock(t.Context())))
+	locktest.Timed(t, func(t *testing.T) {
+		server := testserver.Redis(t)
+		locker := locktest.Open(t, "redis://"+server.Address+"?ttl=2s")
+		lease := locktest.Lock(t, locker, "job")
+		reader := locktest.Succeeds(locker.RWMutex("read").RLock(t.Context()))(t)
+		locktest.Must(t, testserver.RedisClient(t, server).ConfigSet(t.Context(), "maxmemory", "1").Err())
+		if _, err := locker.Mutex("other").TryLock(t.Context()); !errors.Is(err, distlock.ErrUnavailable) {
+			t.Errorf("TryLock: %v", err)
+		}
+		locktest.Lasts(t, lease, 2500*time.Millisecond)
+		locktest.Must(t, errors.Join(lease.Unlock(t.Context()), reader.Unlock(t.Context())))
+	})
 }
 
 // The scripts parse holders' and waiters' values, which anyone may have written.
@@ -103,6 +105,6 @@ func FuzzStoredValues(f *testing.F) {
 		}
 		waiter := locktest.Start(ctx, locker, "job")
 		locktest.Must(t, client.Del(ctx, "distlock:job").Err())
-		locktest.Must(t, locktest.Granted(t, waiter, time.Second).Unlock(ctx))
+		locktest.Must(t, locktest.Granted(t, waiter, locktest.Prompt).Unlock(ctx))
 	})
 }

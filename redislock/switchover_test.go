@@ -106,7 +106,7 @@ func TestSwitchoverBehindOneName(t *testing.T) {
 				return len(locktest.Succeeds(direct.Inspect(t.Context(), "job"))(t).Waiters) == 1
 			})
 			locktest.Must(t, lease.Unlock(t.Context()))
-			locktest.Must(t, locktest.Granted(t, waiter, 5*time.Second).Unlock(t.Context()))
+			locktest.Must(t, locktest.Granted(t, waiter, locktest.Prompt).Unlock(t.Context()))
 		},
 	}
 	lockers := map[string]map[string]*distlock.Locker{}
@@ -139,23 +139,24 @@ func TestSwitchoverBehindOneName(t *testing.T) {
 }
 
 func TestHolderKeepsItsLockThroughASwitchover(t *testing.T) {
-	t.Parallel()
-	former, next := testserver.Redis(t), testserver.Redis(t)
-	ctx, promoted := t.Context(), testserver.RedisClient(t, next)
-	host, port, _ := net.SplitHostPort(former.Address)
-	locktest.Must(t, promoted.ReplicaOf(ctx, host, port).Err())
-	var name hostName
-	name.target.Store(former)
-	locker := newLocker(t, name.client(t), distlock.WithTTL(3*time.Second))
-	lease := locktest.Lock(t, locker, "job")
-	locktest.Eventually(t, "the replica has the lock", func() bool { return promoted.Exists(ctx, "distlock:job").Val() == 1 })
+	locktest.Timed(t, func(t *testing.T) {
+		former, next := testserver.Redis(t), testserver.Redis(t)
+		ctx, promoted := t.Context(), testserver.RedisClient(t, next)
+		host, port, _ := net.SplitHostPort(former.Address)
+		locktest.Must(t, promoted.ReplicaOf(ctx, host, port).Err())
+		var name hostName
+		name.target.Store(former)
+		locker := newLocker(t, name.client(t), distlock.WithTTL(3*time.Second))
+		lease := locktest.Lock(t, locker, "job")
+		locktest.Eventually(t, "the replica has the lock", func() bool { return promoted.Exists(ctx, "distlock:job").Val() == 1 })
 
-	locktest.Must(t, promoted.ReplicaOf(ctx, "NO", "ONE").Err())
-	demote(t, former)
-	name.target.Store(next)
-	locktest.Lasts(t, lease, 3500*time.Millisecond)
-	locktest.Refused(t, locktest.Open(t, "redis://"+next.Address), "job")
-	locktest.Must(t, lease.Unlock(ctx))
+		locktest.Must(t, promoted.ReplicaOf(ctx, "NO", "ONE").Err())
+		demote(t, former)
+		name.target.Store(next)
+		locktest.Lasts(t, lease, 3500*time.Millisecond)
+		locktest.Refused(t, locktest.Open(t, "redis://"+next.Address), "job")
+		locktest.Must(t, lease.Unlock(ctx))
+	})
 }
 
 func TestNewConnectionsAreChecked(t *testing.T) {
@@ -180,31 +181,32 @@ func TestNewConnectionsAreChecked(t *testing.T) {
 }
 
 func TestTokensRiseAfterARestore(t *testing.T) {
-	t.Parallel()
-	dir := t.TempDir()
-	server := testserver.Redis(t)
-	ctx, admin := t.Context(), testserver.RedisClient(t, server)
-	var name hostName
-	name.target.Store(server)
-	locker := name.open(t, distlock.WithTTL(3*time.Second))
-	remember(t, locker, "early", "first")
-	released := locktest.Lock(t, locker, "released")
-	locktest.Must(t, admin.Save(ctx).Err())
-	backup := locktest.Succeeds(os.ReadFile(filepath.Join(admin.ConfigGet(ctx, "dir").Val()["dir"], "dump.rdb")))(t)
-	locktest.Must(t, os.WriteFile(filepath.Join(dir, "dump.rdb"), backup, 0o600))
-	locktest.Must(t, released.Unlock(ctx))
-	locktest.Cycle(t, locker, "job")
-	forgotten := locktest.Lock(t, locker, "job")
+	locktest.Timed(t, func(t *testing.T) {
+		dir := t.TempDir()
+		server := testserver.Redis(t)
+		ctx, admin := t.Context(), testserver.RedisClient(t, server)
+		var name hostName
+		name.target.Store(server)
+		locker := name.open(t, distlock.WithTTL(3*time.Second))
+		remember(t, locker, "early", "first")
+		released := locktest.Lock(t, locker, "released")
+		locktest.Must(t, admin.Save(ctx).Err())
+		backup := locktest.Succeeds(os.ReadFile(filepath.Join(admin.ConfigGet(ctx, "dir").Val()["dir"], "dump.rdb")))(t)
+		locktest.Must(t, os.WriteFile(filepath.Join(dir, "dump.rdb"), backup, 0o600))
+		locktest.Must(t, released.Unlock(ctx))
+		locktest.Cycle(t, locker, "job")
+		forgotten := locktest.Lock(t, locker, "job")
 
-	name.target.Store(testserver.Redis(t, "--dir", dir))
-	server.Kill()
-	locktest.Lost(t, forgotten, 3*time.Second)
-	for _, lock := range []string{"job", "released"} {
-		if token := locktest.Cycle(t, locker, lock); token <= forgotten.Token() {
-			t.Errorf("%s: token %d came after %d", lock, token, forgotten.Token())
+		name.target.Store(testserver.Redis(t, "--dir", dir))
+		server.Kill()
+		locktest.Lost(t, forgotten, locktest.Prompt)
+		for _, lock := range []string{"job", "released"} {
+			if token := locktest.Cycle(t, locker, lock); token <= forgotten.Token() {
+				t.Errorf("%s: token %d came after %d", lock, token, forgotten.Token())
+			}
 		}
-	}
-	if got := remember(t, locker, "early", "second"); got != "first" {
-		t.Errorf("the result in the backup is %q", got)
-	}
+		if got := remember(t, locker, "early", "second"); got != "first" {
+			t.Errorf("the result in the backup is %q", got)
+		}
+	})
 }

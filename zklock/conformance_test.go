@@ -17,7 +17,7 @@ func TestConformance(t *testing.T) {
 	conformance.Run(t, harness.ZooKeeper("zk://"+server.Address, "", testserver.ZooKeeperClient(t, server)))
 }
 
-func TestAdapted(t *testing.T) {
+func TestLongAdapted(t *testing.T) {
 	server := testserver.ZooKeeper(t)
 	conformance.RunAdapted(t, harness.ZooKeeper("zk://"+server.Address, "", testserver.ZooKeeperClient(t, server)))
 }

@@ -13,13 +13,12 @@ import (
 	"github.com/distlock/distlock/zklock"
 )
 
-func TestStoredFormat(t *testing.T) {
-	server := testserver.ZooKeeper(t)
+func storesAHold(t *testing.T, server *testserver.Server) {
 	client := testserver.ZooKeeperClient(t, server)
-	locker := locktest.Succeeds(zklock.New(t.Context(), zklock.Config{Servers: []string{server.Address}, Chroot: "/app"}))(t)
+	locker := locktest.Succeeds(zklock.New(t.Context(), zklock.Config{Servers: []string{server.Address}, Chroot: "/hold"}))(t)
 	defer func() { _ = locker.Close() }()
 	lease := locktest.Lock(t, locker, "orders/42 é")
-	const parent = "/app/distlock/orders%2F42%20%C3%A9"
+	const parent = "/hold/distlock/orders%2F42%20%C3%A9"
 	children, stat, err := client.Children(parent)
 	locktest.Must(t, err)
 	data, node, err := client.Get(parent + "/" + children[0])
@@ -32,8 +31,7 @@ func TestStoredFormat(t *testing.T) {
 	}
 }
 
-func TestStoredFormatOfSharersAndResults(t *testing.T) {
-	server := testserver.ZooKeeper(t)
+func storesSharersAndResults(t *testing.T, server *testserver.Server) {
 	client := testserver.ZooKeeperClient(t, server)
 	var leaves func(node string) []string
 	leaves = func(node string) (found []string) {

@@ -23,7 +23,7 @@ func TestRequests(t *testing.T) {
 	// warm makes the parents of names, which stay from their second use.
 	warm := func(t *testing.T, locker *distlock.Locker, prefix string, names int) {
 		for range 2 {
-			unlockAll(t, grantedAll(t, startAll(t, locker, prefix, names)))
+			unlockAll(t, locktest.GrantedAll(t, locktest.StartAll(t, locker, prefix, names)))
 		}
 	}
 	create(t, "/distlock", "", zk.PermAll)

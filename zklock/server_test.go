@@ -6,7 +6,6 @@ import (
 	"net"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/go-zookeeper/zk"
 
@@ -17,8 +16,20 @@ import (
 	"github.com/distlock/distlock/zklock"
 )
 
-func TestOpenSaysWhatIsWrong(t *testing.T) {
-	server := testserver.ZooKeeper(t)
+// A JVM is slow to start, so these share one. The first expects it to be empty, and the last closes its root.
+func TestOneServer(t *testing.T) {
+	server := testserver.ZooKeeper(t, "enforceQuota=true")
+	t.Run("StoredFormatOfSharersAndResults", func(t *testing.T) { storesSharersAndResults(t, server) })
+	t.Run("StoredFormat", func(t *testing.T) { storesAHold(t, server) })
+	t.Run("Addresses", func(t *testing.T) { triesEveryAddressOfAName(t, server) })
+	t.Run("Numbers", func(t *testing.T) { startsItsNumbersAgainSafely(t, server) })
+	t.Run("EmptyPrefix", func(t *testing.T) { takesPathsWithAnEmptyPrefix(t, server) })
+	t.Run("Capacity", func(t *testing.T) { keepsASessionWithinWhatTheServerCanDelete(t, server) })
+	t.Run("Quota", func(t *testing.T) { takesAFullQuotaForARefusal(t, server) })
+	t.Run("Open", func(t *testing.T) { saysWhatIsWrongAtOpen(t, server) })
+}
+
+func saysWhatIsWrongAtOpen(t *testing.T, server *testserver.Server) {
 	restrict(t, server)
 	url := "zk://app:" + locktest.Secret + "@" + server.Address + "/app"
 	for bad, words := range map[string][]string{
@@ -59,12 +70,11 @@ func TestLocalSessionsAreRefused(t *testing.T) {
 	}
 }
 
-func TestFullQuotaIsARefusal(t *testing.T) {
-	server := testserver.ZooKeeper(t, "enforceQuota=true")
-	client, locker := testserver.ZooKeeperClient(t, server), locktest.Open(t, "zk://"+server.Address)
+func takesAFullQuotaForARefusal(t *testing.T, server *testserver.Server) {
+	client, locker := testserver.ZooKeeperClient(t, server), locktest.Open(t, "zk://"+server.Address+"?prefix=quota")
 	lease := locktest.Lock(t, locker, "job")
 	for _, node := range [][2]string{{"", ""}, {"/zookeeper_limits", "count=-1,bytes=-1=;countHardLimit=3"}, {"/zookeeper_stats", "count=0,bytes=0"}} {
-		locktest.Succeeds(client.Create("/zookeeper/quota/distlock"+node[0], []byte(node[1]), 0, zk.WorldACL(zk.PermAll)))(t)
+		locktest.Succeeds(client.Create("/zookeeper/quota/quota"+node[0], []byte(node[1]), 0, zk.WorldACL(zk.PermAll)))(t)
 	}
 	failsWith(t, locker, "setquota")
 	locktest.Must(t, lease.Unlock(t.Context()))
@@ -82,8 +92,7 @@ func failsWith(t *testing.T, locker *distlock.Locker, word string) {
 
 func init() { faultnet.ResolveTo("127.0.0.2", "127.0.0.3", "127.0.0.1") }
 
-func TestEveryAddressOfANameIsTried(t *testing.T) {
-	server := testserver.ZooKeeper(t)
+func triesEveryAddressOfAName(t *testing.T, server *testserver.Server) {
 	_, port, _ := net.SplitHostPort(server.Address)
 	// A server without a quorum accepts each connection and hangs up.
 	for _, host := range []string{"127.0.0.2", "127.0.0.3"} {
@@ -111,18 +120,16 @@ func TestHolderIsToldFirstWhenTheServerGrantsAShorterSession(t *testing.T) {
 	lease := locktest.Lock(t, a, "job")
 	waiter := locktest.Start(t.Context(), locktest.Open(t, url), "job")
 	link.Blackhole()
-	locktest.Granted(t, waiter, 5*time.Second)
-	select {
-	case <-lease.Context().Done():
-	default:
+	locktest.Granted(t, waiter, locktest.Prompt)
+	if lease.Context().Err() == nil {
 		t.Error("the holder has not been told")
 	}
 }
 
 // A server cannot be driven to 2^31, so the end is moved to where five Lockers queue across it.
-func TestNumbersStartAgainWithoutTwoHoldersOrAFallingToken(t *testing.T) {
+func startsItsNumbersAgainSafely(t *testing.T, server *testserver.Server) {
 	zklock.SetLastNumber(t, 7)
-	url := "zk://" + testserver.ZooKeeper(t).Address
+	url := "zk://" + server.Address + "/numbers"
 	var lockers []*distlock.Locker
 	for range 5 {
 		lockers = append(lockers, locktest.Open(t, url))
@@ -130,8 +137,8 @@ func TestNumbersStartAgainWithoutTwoHoldersOrAFallingToken(t *testing.T) {
 	locktest.Contend(t, lockers, "job", 10)
 }
 
-func TestEmptyPrefixTakesPaths(t *testing.T) {
-	locker := locktest.Open(t, "zk://"+testserver.ZooKeeper(t).Address+"?prefix=")
+func takesPathsWithAnEmptyPrefix(t *testing.T, server *testserver.Server) {
+	locker := locktest.Open(t, "zk://"+server.Address+"?prefix=")
 	locktest.Cycle(t, locker, "/locks/job")
 	for _, name := range []string{"job", "/", "/a/", "/a//b", "/a/..", "/a\x00", "/🔒"} {
 		if _, err := locker.Mutex(name).Lock(locktest.Within(t, locktest.Timeout)); !errors.Is(err, distlock.ErrInvalidName) {
@@ -140,8 +147,8 @@ func TestEmptyPrefixTakesPaths(t *testing.T) {
 	}
 }
 
-func TestNodesOfOneSessionStayWithinWhatTheServerCanDelete(t *testing.T) {
-	locker := locktest.Open(t, "zk://"+testserver.ZooKeeper(t).Address)
+func keepsASessionWithinWhatTheServerCanDelete(t *testing.T, server *testserver.Server) {
+	locker := locktest.Open(t, "zk://"+server.Address)
 	long := strings.Repeat("\xff", 1020) // 3,060 bytes once escaped
 	var leases []*distlock.Lease
 	for len(leases) < 1000 {
@@ -157,5 +164,5 @@ func TestNodesOfOneSessionStayWithinWhatTheServerCanDelete(t *testing.T) {
 	}
 	waiter := locktest.Start(t.Context(), locker, long+"next")
 	locktest.Must(t, leases[0].Unlock(t.Context()))
-	locktest.Granted(t, waiter, 2*time.Second)
+	locktest.Granted(t, waiter, locktest.Prompt)
 }

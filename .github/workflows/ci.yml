@@ -16,6 +16,7 @@ jobs:
       - uses: actions/checkout@v4
         with:
           persist-credentials: false
+          fetch-depth: 0 # a test builds the last release
 
       # With this base present, compat/image.sh does not need debootstrap.
       - run: docker pull debian:trixie-slim

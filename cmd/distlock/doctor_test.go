@@ -24,7 +24,7 @@ func finds(t *testing.T, url string, code int, level string, texts ...string) {
 
 func TestDoctor(t *testing.T) {
 	t.Parallel()
-	together(t, map[string]func(*testing.T){
+	locktest.Together(t, map[string]func(*testing.T){
 		"Files": func(t *testing.T) {
 			newUser(t, "").run("distlock doctor", 0, "file:///", "\nnote     locks do not exclude other machines\n", "\nok       a lock was taken")
 			finds(t, "file://"+t.TempDir()+"?password=x&more-"+locktest.Secret+"=y", 66, "error", "not shown")

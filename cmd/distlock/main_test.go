@@ -51,15 +51,6 @@ func newUser(t *testing.T, url string) *user {
 
 func newFileUser(t *testing.T) *user { return newUser(t, "file://"+t.TempDir()+"?ttl=3s") }
 
-// together runs subtests side by side, since they mostly wait.
-func together(t *testing.T, tests map[string]func(*testing.T)) {
-	var running sync.WaitGroup
-	for name, test := range tests {
-		running.Go(func() { t.Run(name, test) })
-	}
-	running.Wait()
-}
-
 type buffer struct {
 	mu   sync.Mutex
 	text bytes.Buffer

@@ -114,7 +114,7 @@ func TestReadersOnTheDefaultStore(t *testing.T) {
 
 func TestSignals(t *testing.T) {
 	t.Parallel()
-	together(t, map[string]func(*testing.T){
+	locktest.Together(t, map[string]func(*testing.T){
 		"ReachTheCommandWhichKeepsTheLock": func(t *testing.T) {
 			u := newFileUser(t)
 			signals := map[string]syscall.Signal{
@@ -185,7 +185,7 @@ func TestSignals(t *testing.T) {
 func TestLoss(t *testing.T) {
 	locktest.Slow(t)
 	t.Parallel()
-	together(t, map[string]func(*testing.T){
+	locktest.Together(t, map[string]func(*testing.T){
 		"AsksTheGroupToStopAndThenKillsIt": func(t *testing.T) {
 			u := newUser(t, "file://"+t.TempDir()+"?ttl=10s")
 			p := u.start(`distlock run job -- sh -c 'trap "echo asked; exit 0" TERM; (trap "" TERM; echo inside; sleep 100; :) & wait'`).prints("inside")

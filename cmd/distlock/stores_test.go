@@ -7,7 +7,6 @@ import (
 	"os"
 	"slices"
 	"strings"
-	"sync"
 	"testing"
 
 	"github.com/distlock/distlock/internal/testkit/harness"
@@ -17,7 +16,7 @@ import (
 
 func TestOnEachStore(t *testing.T) {
 	locktest.Slow(t)
-	var busy sync.Mutex // one store at a time starts twenty processes
+	t.Parallel()
 	check := func(t *testing.T, url string) {
 		t.Run("OnCallWalk", func(t *testing.T) { onCallWalk(newUser(t, url+"&ttl=6s")) })
 		t.Run("Doctor", func(t *testing.T) {
@@ -26,14 +25,15 @@ func TestOnEachStore(t *testing.T) {
 				finds(t, url+"&ttl=2m", 1, "warning", "maxSessionTimeout", "granted=1m0s")
 			}
 		})
-		busy.Lock()
-		defer busy.Unlock()
+		if !strings.HasPrefix(url, "file:") && !strings.HasPrefix(url, "redis:") {
+			return // the rest does not depend on the store
+		}
 		t.Run("TwentyIncrements", func(t *testing.T) { twentyIncrements(newUser(t, url)) })
 		t.Run("OncePer", func(t *testing.T) {
 			newUser(t, url).gives(`for i in 1 2 3; do distlock run --once-per 9999d report -- echo ran || echo "status $?" & done; wait`, 0, "ran\n")
 		})
 	}
-	together(t, map[string]func(*testing.T){
+	locktest.Together(t, map[string]func(*testing.T){
 		"file":  func(t *testing.T) { check(t, "file://"+t.TempDir()+"?") },
 		"mysql": func(t *testing.T) { check(t, testserver.MySQLURL(testserver.MySQL(t).Address)) },
 		"server": func(t *testing.T) {

@@ -63,7 +63,7 @@ const asking = `distlock run job -- sh -c 'echo inside; read -r a; echo "got $a"
 
 func TestTerminal(t *testing.T) {
 	t.Parallel()
-	together(t, map[string]func(*testing.T){
+	locktest.Together(t, map[string]func(*testing.T){
 		"IsToldWhomItWaitsFor": func(t *testing.T) {
 			u := newFileUser(t)
 			holder := u.hold("job")

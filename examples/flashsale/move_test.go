@@ -22,7 +22,7 @@ import (
 )
 
 // The sale goes on during ten rolling deploys. More users are let in at each, so that the stock lasts until the end.
-func TestSaleMovesThroughEveryStoreAndBack(t *testing.T) {
+func TestLongSaleMovesThroughEveryStoreAndBack(t *testing.T) {
 	if part := testchild.Part(); part != nil {
 		sellUntilStopped(t, shop{URL: part[0], Dir: part[1]}, part[2], part[3])
 		return

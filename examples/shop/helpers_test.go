@@ -20,10 +20,7 @@ import (
 	"github.com/distlock/distlock/internal/testkit/testserver"
 )
 
-const (
-	asProgram = "SHOP_TEST_AS_PROGRAM"
-	requests  = 1000 // to each shop
-)
+const asProgram = "SHOP_TEST_AS_PROGRAM"
 
 func TestMain(m *testing.M) {
 	if os.Getenv(asProgram) != "" {
@@ -87,7 +84,7 @@ type sale struct {
 }
 
 // rush puts a coupon on sale, and runs ab against both shops at once.
-func (shops pair) rush(t testing.TB, coupon string, stock, crowd int) (result sale) {
+func (shops pair) rush(t testing.TB, coupon string, requests, stock, crowd int) (result sale) {
 	t.Helper()
 	if _, err := exec.LookPath("ab"); err != nil {
 		testserver.Missing(t, "ab")
@@ -113,7 +110,7 @@ func (shops pair) rush(t testing.TB, coupon string, stock, crowd int) (result sa
 
 	accepted := 0
 	for _, report := range reports {
-		if figure(report, "Complete requests:") != requests || figure(report, "Failed requests:") != 0 {
+		if figure(report, "Complete requests:") != float64(requests) || figure(report, "Failed requests:") != 0 {
 			t.Fatalf("not every request was answered:\n%s", report)
 		}
 		accepted += requests - int(figure(report, "Non-2xx responses:"))

@@ -31,7 +31,7 @@ func TestTwoShops(t *testing.T) {
 		t.Run(strategy, func(t *testing.T) {
 			shops := startPair(t, "-db", url, "-strategy", strategy)
 			servesOneAtATime(t, shops, "/coupons/calm-"+strategy)
-			many, one := shops.rush(t, "many-"+strategy, 100, 1000), shops.rush(t, "one-"+strategy, 100, 1)
+			many, one := shops.rush(t, "many-"+strategy, 150, 100, 1000), shops.rush(t, "one-"+strategy, 150, 100, 1)
 			t.Logf("a crowd: %+v; one user: %+v", many, one)
 			if strategy == "none" {
 				if many.Orders <= 100 || one.Orders <= 1 {

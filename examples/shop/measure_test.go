@@ -13,6 +13,8 @@ import (
 	"github.com/distlock/distlock/internal/testkit/testserver"
 )
 
+const requests = 1000 // to each shop
+
 // BenchmarkStrategies rewrites the table of docs/choosing.md.
 func BenchmarkStrategies(b *testing.B) {
 	const page, marker, budget = "../../docs/choosing.md", "<!-- strategies -->\n", 45 * time.Second
@@ -38,8 +40,8 @@ func BenchmarkStrategies(b *testing.B) {
 		roundBegan := time.Now()
 		for i := range rows {
 			row := &rows[i]
-			row.ample = append(row.ample, row.shops.rush(b, fmt.Sprint("ample-", i, "-", rounds), 2*requests, math.MaxInt32))
-			row.limited = append(row.limited, row.shops.rush(b, fmt.Sprint("limited-", i, "-", rounds), 100, 200))
+			row.ample = append(row.ample, row.shops.rush(b, fmt.Sprint("ample-", i, "-", rounds), requests, 2*requests, math.MaxInt32))
+			row.limited = append(row.limited, row.shops.rush(b, fmt.Sprint("limited-", i, "-", rounds), requests, 100, 200))
 		}
 		last = time.Since(roundBegan)
 	}

@@ -1,10 +1,10 @@
 package harness
 
 import (
-	"sync"
 	"testing"
 
 	"github.com/distlock/distlock/conformance"
+	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 )
 
@@ -17,11 +17,11 @@ type Store struct {
 
 // OnEachStore runs test on a new server of each backend that has one, all at once.
 func OnEachStore(t *testing.T, test func(*testing.T, Store), zooKeeperSettings ...string) {
-	var running sync.WaitGroup
+	tests := map[string]func(*testing.T){}
 	for name, start := range Stores(zooKeeperSettings...) {
-		running.Go(func() { t.Run(name, func(t *testing.T) { test(t, start(t)) }) })
+		tests[name] = func(t *testing.T) { test(t, start(t)) }
 	}
-	running.Wait()
+	locktest.Together(t, tests)
 }
 
 // Stores says how to start each.

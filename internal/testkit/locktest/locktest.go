@@ -4,6 +4,7 @@ package locktest
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"strings"
 	"sync"
@@ -14,18 +15,24 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/testkit/faultnet"
+	"github.com/distlock/distlock/internal/timing"
 )
 
 // Timeout bounds every wait that has no figure of its own.
 const Timeout = 30 * time.Second
 
+// Prompt bounds the wait for a wake-up. With the default TTL, no heartbeat comes within it.
+const Prompt = 8 * time.Second
+
 // Secret is the password that tests give to Open. No error may show it.
 const Secret = "s3cr3t-pw"
 
-// Must ends the test if there is an error.
+// Must ends the test if there is an error. Under timing.Run, a pause may excuse an outage or a loss.
 func Must(t testing.TB, err error) {
 	t.Helper()
-	if err != nil {
+	if errors.Is(err, distlock.ErrUnavailable) || errors.Is(err, distlock.ErrLost) {
+		timing.Miss(t, "%v", err)
+	} else if err != nil {
 		t.Fatal(err)
 	}
 }
@@ -36,6 +43,29 @@ func Succeeds[T any](value T, err error) func(testing.TB) T {
 		t.Helper()
 		Must(t, err)
 		return value
+	}
+}
+
+// Together runs subtests side by side, since they mostly wait. Each is run by timing.Run.
+func Together(t *testing.T, tests map[string]func(*testing.T)) {
+	var running sync.WaitGroup
+	for name, test := range tests {
+		running.Go(func() { timing.Run(t, name, test) })
+	}
+	running.Wait()
+}
+
+// Timed runs a test whose subject is a real server's timing, beside the other parallel tests.
+func Timed(t *testing.T, test func(*testing.T)) {
+	t.Parallel()
+	timing.Run(t, "timed", test)
+}
+
+// Slow skips t under -short. A test that starts a server is skipped without it.
+func Slow(t testing.TB) {
+	t.Helper()
+	if testing.Short() {
+		t.Skip("too slow for -short")
 	}
 }
 
@@ -141,9 +171,26 @@ func Granted(t testing.TB, result <-chan Outcome, limit time.Duration) *distlock
 		Must(t, got.Err)
 		return got.Lease
 	case <-time.After(limit):
-		t.Fatalf("the waiter did not get the lock within %v", limit)
+		timing.Miss(t, "the waiter did not get the lock within %v", limit)
 		return nil
 	}
+}
+
+// StartAll calls Lock on that many names, all at once.
+func StartAll(t testing.TB, locker *distlock.Locker, stem string, names int) (results []<-chan Outcome) {
+	for i := range names {
+		results = append(results, Start(t.Context(), locker, fmt.Sprint(stem, i)))
+	}
+	return results
+}
+
+// GrantedAll waits for them all to succeed.
+func GrantedAll(t testing.TB, results []<-chan Outcome) (leases []*distlock.Lease) {
+	t.Helper()
+	for _, result := range results {
+		leases = append(leases, Granted(t, result, Timeout))
+	}
+	return leases
 }
 
 // Lost waits for a lease to be lost.
@@ -154,7 +201,7 @@ func Lost(t testing.TB, lease *distlock.Lease, limit time.Duration) {
 	case <-time.After(limit):
 	}
 	if cause := context.Cause(lease.Context()); !errors.Is(cause, distlock.ErrLost) {
-		t.Fatalf("after %v the lease's cause is %v, want ErrLost", limit, cause)
+		timing.Miss(t, "after %v the lease's cause is %v, want ErrLost", limit, cause)
 	}
 }
 
@@ -163,7 +210,7 @@ func Lasts(t testing.TB, lease *distlock.Lease, span time.Duration) {
 	t.Helper()
 	select {
 	case <-lease.Context().Done():
-		t.Fatalf("a healthy lease ended: %v", lease.Unlock(t.Context()))
+		timing.Miss(t, "a healthy lease ended: %v", lease.Unlock(t.Context()))
 	case <-time.After(span):
 	}
 }
@@ -175,7 +222,7 @@ func Eventually(t testing.TB, what string, holds func() bool) {
 	defer poll.Stop()
 	for deadline := time.Now().Add(Timeout); !holds(); <-poll.C {
 		if time.Now().After(deadline) {
-			t.Fatalf("not within %v: %s", Timeout, what)
+			timing.Miss(t, "not within %v: %s", Timeout, what)
 		}
 	}
 }

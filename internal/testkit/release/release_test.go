@@ -22,7 +22,7 @@ const modulePath, version = "github.com/distlock/distlock", "v1.0.0"
 
 var withCommand = flag.Bool("command", false, "also install and run cmd/distlock, which compiles every store's client afresh")
 
-func TestInstallsFromOutside(t *testing.T) {
+func TestLongInstallsFromOutside(t *testing.T) {
 	locktest.Slow(t)
 	machine := shell{dir: t.TempDir()}
 	dependencies := "file://" + machine.run(t, "go", "env", "GOMODCACHE") + "/cache/download"

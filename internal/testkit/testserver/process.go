@@ -4,6 +4,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 )
 
@@ -11,6 +12,7 @@ import (
 type process struct {
 	description description
 	dir         string
+	environment []string
 	command     *exec.Cmd // nil while it is not running
 }
 
@@ -23,8 +25,21 @@ func newProcess(t testing.TB, d description) *process {
 	}
 	p := &process{description: d, dir: sharedTempDir(t)}
 	t.Cleanup(func() { _ = p.Kill() })
+	if _, benchmark := t.(*testing.B); d.product == "postgres" && !benchmark {
+		library := filepath.Join(p.dir, "setsid.so")
+		compile := exec.Command("cc", "-shared", "-fPIC", "-o", library, "-x", "c", "-")
+		compile.Stdin = strings.NewReader(stayInSession)
+		if output, err := compile.CombinedOutput(); err != nil {
+			t.Fatalf("%v: %s", err, output)
+		}
+		p.environment = append(os.Environ(), "LD_PRELOAD="+library)
+	}
 	return p
 }
+
+// Postgres starts a session for each connection, and Linux gives each session an equal share of the processors.
+// A busy Postgres would starve every other test, so its processes get only a process group, which signals need.
+const stayInSession = "int setpgid(int, int); int setsid(void) { return setpgid(0, 0); }"
 
 // sharedTempDir is like t.TempDir, but a server's own user can reach it. In a test it is
 // in memory, because a slow disk would delay a server's commits past the bounds that tests check.
@@ -54,7 +69,7 @@ func (p *process) Start() error {
 	defer func() { _ = output.Close() }()
 	arguments := p.description.command(p.dir)
 	command := exec.Command(arguments[0], arguments[1:]...)
-	command.Dir, command.Stdout, command.Stderr = p.dir, output, output
+	command.Dir, command.Env, command.Stdout, command.Stderr = p.dir, p.environment, output, output
 	if err := confine(command, p.description.user); err != nil {
 		return err
 	}

@@ -28,8 +28,8 @@ func confine(command *exec.Cmd, username string) error {
 	return errors.Join(uidErr, gidErr, os.Chown(command.Dir, uid, gid))
 }
 
-// family returns a server and its children. Postgres puts each child in a
-// session of its own, so a process group would miss them.
+// family returns a server and its children. Postgres gives each child a
+// process group of its own, so a signal to the group would miss them.
 func family(pid int) []int {
 	members := []int{pid}
 	entries, _ := os.ReadDir("/proc")

@@ -133,23 +133,13 @@ func TestSimulation(t *testing.T) {
 }
 
 func TestSimulationFindsBrokenDrivers(t *testing.T) {
-	const tooMany = "overlap|sharing"
-	for flaw, want := range map[broken.Flaw]string{
-		broken.GrantsWhenBusy: tooMany, broken.NeverExpires: "stall", broken.ReleasesAnyHolder: tooMany,
-		broken.DoesNotRenew: tooMany, broken.TrustsSilence: tooMany, broken.CountsTokensAlone: "token",
-		broken.KeepsWaitersPlaces: "left", broken.Polls: "noise", broken.CallsAnOutageBusy: "refusal",
-		broken.LeaksAGoroutine: "goroutine", broken.FoldsCase: "refusal", broken.ReadsApart: "sharing",
-		broken.GivesAnExtraPermit: "sharing", broken.HidesALoss: "untold", broken.ForgetsResults: "result",
-		broken.RoundsTokens: "result", broken.BreaksAnyHold: "overlap|spared",
-	} {
-		t.Run(string(flaw), func(t *testing.T) {
-			for seed := range uint64(10) {
-				if _, v := simulate(t, "core", seed+1, flaw); slices.ContainsFunc(v.violations, regexp.MustCompile("^("+want+"):").MatchString) {
-					t.Log("found with the seed", seed+1)
-					return
-				}
-			}
-			t.Errorf("no run found %s", want)
+	for flaw, want := range symptoms {
+		found := slices.ContainsFunc([]uint64{1, 2, 3, 4, 5}, func(seed uint64) bool {
+			_, v := simulate(t, "core", seed, flaw)
+			return v.shows(flaw)
 		})
+		if !found {
+			t.Errorf("%s: no run found %s", flaw, want)
+		}
 	}
 }

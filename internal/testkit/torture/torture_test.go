@@ -42,7 +42,7 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-func TestTorture(t *testing.T) {
+func TestLongTorture(t *testing.T) {
 	seed := cmp.Or(*seed, rand.Uint64N(1e9))
 	t.Log("seed", seed)
 	// Together they would overload a small machine, and Postgres would starve the stores that have elections.
@@ -52,50 +52,54 @@ func TestTorture(t *testing.T) {
 
 // tortureAll runs either the SQL topologies or the others, all at once.
 func tortureAll(t *testing.T, seed uint64, sql bool) {
-	var running sync.WaitGroup
-	defer running.Wait()
+	tests := map[string]func(*testing.T){}
 	for name, start := range topologies {
-		if sql != (strings.HasPrefix(name, "postgres") || strings.HasPrefix(name, "mysql")) {
-			continue
-		}
-		running.Go(func() {
-			t.Run(name, func(t *testing.T) {
+		if sql == (strings.HasPrefix(name, "postgres") || strings.HasPrefix(name, "mysql")) {
+			tests[name] = func(t *testing.T) {
 				on := start(t)
 				r, v := torture(t, on, seed, cmp.Or(on.faults, *faults), time.Minute)
 				t.Logf("%d faults, %d leases, %d overlaps in a window, %d late writes refused\n%v", len(r.incidents), v.leases, v.overlaps, v.refusedWrites, r.injected)
 				if len(v.violations) > 0 {
 					t.Errorf("seed %d: %s\nthe timeline is in %s", seed, v.violations[0], r.keepTimeline(t, v))
 				}
-			})
-		})
+			}
+		}
 	}
+	locktest.Together(t, tests)
 }
 
-func TestBrokenDriversAreCaught(t *testing.T) {
-	const tooMany = "overlap|sharing" // a run stops at the first, on whichever primitive
-	var running sync.WaitGroup
-	defer running.Wait()
-	for flaw, want := range map[broken.Flaw]string{
-		broken.GrantsWhenBusy: tooMany, broken.NeverExpires: "stall", broken.ReleasesAnyHolder: tooMany,
-		broken.DoesNotRenew: tooMany, broken.TrustsSilence: tooMany, broken.CountsTokensAlone: "token",
-		broken.ReadsApart: "sharing", broken.GivesAnExtraPermit: "sharing",
-	} {
-		running.Go(func() {
-			t.Run(string(flaw), func(t *testing.T) {
-				server := testserver.Redis(t)
-				on := newTopology(harness.Redis(broken.URL("redis://"+server.Address, flaw), testserver.RedisClient(t, server)))
-				on.TTL = time.Second
-				r, v := torture(t, on, *seed, 200, 10*time.Second)
-				if !slices.ContainsFunc(v.violations, regexp.MustCompile("^("+want+"):").MatchString) {
-					t.Errorf("want %s, got %q\nthe timeline is in %s", want, v.violations, r.keepTimeline(t, v))
-				}
-			})
-		})
+// The simulation tests the checker on every flaw. These show that real faults and reports reach it.
+func TestLongTortureFindsBrokenDrivers(t *testing.T) {
+	tests := map[string]func(*testing.T){}
+	for _, flaw := range []broken.Flaw{broken.NeverExpires, broken.TrustsSilence, broken.GivesAnExtraPermit} {
+		tests[string(flaw)] = func(t *testing.T) {
+			server := testserver.Redis(t)
+			on := newTopology(harness.Redis(broken.URL("redis://"+server.Address, flaw), testserver.RedisClient(t, server)))
+			on.TTL = time.Second
+			if r, v := torture(t, on, *seed, 200, 10*time.Second); !v.shows(flaw) {
+				t.Errorf("got %q\nthe timeline is in %s", v.violations, r.keepTimeline(t, v))
+			}
+		}
 	}
+	locktest.Together(t, tests)
+}
+
+// symptoms says which kinds of violation each flaw must cause.
+var symptoms = map[broken.Flaw]string{
+	broken.GrantsWhenBusy: "overlap|sharing", broken.NeverExpires: "stall", broken.ReleasesAnyHolder: "overlap|sharing",
+	broken.DoesNotRenew: "overlap|sharing", broken.TrustsSilence: "overlap|sharing", broken.CountsTokensAlone: "token",
+	broken.KeepsWaitersPlaces: "left", broken.Polls: "noise", broken.CallsAnOutageBusy: "refusal",
+	broken.LeaksAGoroutine: "goroutine", broken.FoldsCase: "refusal", broken.ReadsApart: "sharing",
+	broken.GivesAnExtraPermit: "sharing", broken.HidesALoss: "untold", broken.ForgetsResults: "result",
+	broken.RoundsTokens: "result", broken.BreaksAnyHold: "overlap|spared",
+}
+
+func (v verdict) shows(flaw broken.Flaw) bool {
+	return slices.ContainsFunc(v.violations, regexp.MustCompile("^("+symptoms[flaw]+"):").MatchString)
 }
 
 // Each holder is cut off at another point between two renewals, while a waiter stands ready.
-func TestToldFirst(t *testing.T) {
+func TestLongToldFirst(t *testing.T) {
 	const ttl, atOnce = 4 * time.Second, 20
 	harness.OnEachStore(t, func(t *testing.T, store harness.Store) {
 		var (

@@ -1,0 +1,84 @@
+package distlock_test
+
+import (
+	"context"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/testkit/locktest"
+	"github.com/distlock/distlock/internal/testkit/simstore"
+	"github.com/distlock/distlock/once"
+)
+
+// openMove reaches each store through its own link.
+func openMove(t *testing.T, from, to *simulation) *distlock.Locker {
+	move := locktest.Succeeds(distlock.Move(t.Context(), locktest.New(t, from.Connector(from.Link)), locktest.New(t, to.Connector(to.Link))))(t)
+	t.Cleanup(func() { _ = move.Close() })
+	return move
+}
+
+func TestMoveLevelsEveryTenSecondsAndAtClose(t *testing.T) {
+	simulate(t, func(t *testing.T, old *simulation, alone *distlock.Locker) {
+		next := newSimulation()
+		move := openMove(t, old, next)
+		for _, level := range []func(){func() { elapse(10*time.Second - 10*time.Millisecond) }, func() { must(t, move.Close()) }} {
+			must(t, alone.RaiseTokens(t.Context(), locktest.Cycle(t, alone, "job")+1<<45)) // it takes 10 ms
+			token := locktest.Cycle(t, alone, "job")
+			level()
+			equal(t, "the new store's token", locktest.Cycle(t, next.open(t), "job"), token+64)
+		}
+	})
+}
+
+func TestMoveKeepsResultsInBothStores(t *testing.T) {
+	simulate(t, func(t *testing.T, old *simulation, onOld *distlock.Locker) {
+		next := newSimulation()
+		onNew := next.open(t)
+		must(t, onOld.RaiseTokens(t.Context(), 1000))
+		gives := func(locker *distlock.Locker, key, made, want string) {
+			t.Helper()
+			got, err := once.Do(t.Context(), locker, key, time.Hour, func(context.Context) ([]byte, error) { return []byte(made), nil })
+			must(t, err)
+			equal(t, key, string(got), want)
+		}
+		gives(onOld, "old", "1", "1")
+		gives(onNew, "new", "2", "2")
+		gives(onOld, "twice", "greater token", "greater token")
+		gives(onNew, "twice", "lesser token", "lesser token")
+		for _, move := range []*distlock.Locker{openMove(t, old, next), openMove(t, next, old)} {
+			gives(move, "old", "again", "1")
+			gives(move, "new", "again", "2")
+			gives(move, "twice", "again", "greater token")
+			gives(move, "both", "3", "3")
+			gives(onOld, "both", "again", "3")
+			gives(onNew, "both", "again", "3")
+			must(t, once.Forget(t.Context(), move, "both"))
+		}
+		gives(onNew, "both", "4", "4")
+	})
+}
+
+func TestOutageOfOneStoreStopsTheMoveButNotItsNeighbour(t *testing.T) {
+	simulate(t, func(t *testing.T, old *simulation, _ *distlock.Locker) {
+		stores := []*simulation{old, newSimulation()}
+		move := openMove(t, stores[0], stores[1])
+		for down, side := range []string{"the old store", "the new store"} {
+			lease, began := locktest.Lock(t, move, "job"), time.Now()
+			stores[down].Inject(simstore.Outage)
+			<-lease.Context().Done()
+			equal(t, "told after", time.Since(began), validity)
+			err := move.Ping(t.Context())
+			expect(t, err, distlock.ErrUnavailable)
+			equal(t, "the error names "+side, strings.Contains(err.Error(), side), true)
+			waiter := queue(t.Context(), move, "job")
+			for range 5 {
+				locktest.Cycle(t, stores[1-down].open(t), "job")
+				elapse(time.Second)
+			}
+			stores[down].Heal()
+			must(t, locktest.Granted(t, waiter, ttl).Unlock(t.Context()))
+		}
+	})
+}
