@@ -83,10 +83,16 @@ func (c *claim) withdraw(ctx context.Context) answers[bool] {
 	for _, p := range c.parts {
 		p.withdrawn.Store(true)
 	}
-	return ask(ctx, c.driver.life, c.driver, func(lasted bool) bool { return lasted }, func(ctx context.Context, i int) (bool, error) { return c.parts[i].release(ctx) })
+	return ask(ctx, c.driver.life, c.driver, func(lasted bool) bool { return lasted }, func(ctx context.Context, i int) (bool, error) {
+		lasted, err := c.parts[i].release(ctx)
+		if err != nil && !c.driver.isMove() && c.live.Err() != nil {
+			c.parts[i].releaseLater()
+		}
+		return lasted, err
+	})
 }
 
-// Release succeeds on a quorum once a majority has answered. What is left on the other servers expires.
+// Release succeeds on a quorum once a majority has answered. The other servers are released in the background.
 func (c *claim) Release(ctx context.Context) error {
 	c.end()
 	released := c.withdraw(ctx)

@@ -34,7 +34,7 @@ type Member struct {
 	Name string
 	Conn *lazy.Conn
 
-	inFlight atomic.Int32
+	inFlight, unreleased atomic.Int32
 }
 
 // A Driver serves one Locker from several stores.

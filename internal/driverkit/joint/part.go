@@ -26,7 +26,8 @@ type part struct {
 	status driver.Status
 
 	// withdrawn means that stored must be released, and must not be counted or tried again.
-	withdrawn atomic.Bool
+	withdrawn      atomic.Bool
+	releasingLater atomic.Bool
 	// confirmed is stored, while that holds and its store has been raised. Only such a part is renewed.
 	confirmed atomic.Pointer[driver.Claim]
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/failure"
 )
 
 const (
@@ -59,6 +60,34 @@ func (c *claim) tryAtOnce(ctx context.Context, wait bool) (driver.Status, error)
 			return driver.Status{}, nil
 		}
 	}
+}
+
+// releaseLater repeats a release until the part has expired anyway. The core does not, once a majority has
+// answered, and parts that were left on different servers would together block the name.
+func (p *part) releaseLater() {
+	d := p.whole.driver
+	if p.releasingLater.Swap(true) || p.member.unreleased.Load() >= backlogLimit {
+		return
+	}
+	p.member.unreleased.Add(1)
+	d.tasks.Go(func() {
+		defer p.member.unreleased.Add(-1)
+		ctx, cancel := context.WithTimeout(d.life, d.config.TTL)
+		defer cancel()
+		for failures := 0; ; failures++ {
+			select {
+			case <-time.After(failure.Backoff(failures, failure.OutagePause)):
+			case <-ctx.Done():
+				return
+			}
+			attempt, done := context.WithTimeout(ctx, d.config.Timeout)
+			_, err := p.release(attempt)
+			done()
+			if err == nil {
+				return
+			}
+		}
+	})
 }
 
 // complete takes, in the background, the servers that a hold lacks. The lease then outlives the loss of one server after another.

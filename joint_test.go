@@ -4,9 +4,14 @@ import (
 	"context"
 	"strings"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/driverkit/joint"
+	"github.com/distlock/distlock/internal/driverkit/lazy"
+	"github.com/distlock/distlock/internal/failure"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/simstore"
 	"github.com/distlock/distlock/once"
@@ -79,6 +84,30 @@ func TestOutageOfOneStoreStopsTheMoveButNotItsNeighbour(t *testing.T) {
 			}
 			stores[down].Heal()
 			must(t, locktest.Granted(t, waiter, ttl).Unlock(t.Context()))
+		}
+	})
+}
+
+func TestQuorumReleasesAMinorityOnceItIsBack(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		servers := []*simulation{newSimulation(), newSimulation(), newSimulation()}
+		quorum := locktest.New(t, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+			var members []*joint.Member
+			for _, s := range servers {
+				server := locktest.Succeeds(s.Connector(s.Link)(ctx, config))(t)
+				members = append(members, &joint.Member{Conn: lazy.Connected(&lazy.Store{Driver: server, Info: server.Info()})})
+			}
+			return joint.NewQuorum(ctx, members, config)
+		})
+		for _, s := range servers {
+			lease := locktest.Lock(t, quorum, "job")
+			synctest.Wait()
+			s.Inject(simstore.Outage)
+			must(t, lease.Unlock(t.Context()))
+			elapse(ttl / 3)
+			s.Heal()
+			elapse(failure.OutagePause)
+			equal(t, "claims", s.Claims(), 0)
 		}
 	})
 }
