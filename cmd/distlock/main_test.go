@@ -49,7 +49,7 @@ func newUser(t *testing.T, url string) *user {
 	return u
 }
 
-func newFileUser(t *testing.T) *user { return newUser(t, "file://"+t.TempDir()+"?ttl=3s") }
+func newFileUser(t *testing.T) *user { return newUser(t, "file://"+t.TempDir()+"?ttl=6s") }
 
 type buffer struct {
 	mu   sync.Mutex

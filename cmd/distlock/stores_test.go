@@ -14,32 +14,25 @@ import (
 	"github.com/distlock/distlock/internal/testkit/testserver"
 )
 
-func TestOnEachStore(t *testing.T) {
-	locktest.Slow(t)
+func TestOnFilesAndRedis(t *testing.T) {
 	t.Parallel()
-	check := func(t *testing.T, url string) {
-		t.Run("OnCallWalk", func(t *testing.T) { onCallWalk(newUser(t, url+"&ttl=6s")) })
-		t.Run("Doctor", func(t *testing.T) {
-			finds(t, url, 0, "ok", "taken and released")
-			if strings.HasPrefix(url, "zk:") {
-				finds(t, url+"&ttl=2m", 1, "warning", "maxSessionTimeout", "granted=1m0s")
-			}
-		})
-		if !strings.HasPrefix(url, "file:") && !strings.HasPrefix(url, "redis:") {
-			return // the rest does not depend on the store
-		}
-		t.Run("TwentyIncrements", func(t *testing.T) { twentyIncrements(newUser(t, url)) })
-		t.Run("OncePer", func(t *testing.T) {
-			newUser(t, url).gives(`for i in 1 2 3; do distlock run --once-per 9999d report -- echo ran || echo "status $?" & done; wait`, 0, "ran\n")
-		})
+	for _, url := range []string{"redis://" + testserver.Redis(t).Address + "?", "file://" + t.TempDir() + "?"} {
+		onCallWalk(newUser(t, url))
+		twentyIncrements(newUser(t, url))
+		newUser(t, url).gives(`for i in 1 2 3; do distlock run --once-per 9999d report -- echo ran || echo "status $?" & done; wait`, 0, "ran\n")
 	}
-	locktest.Together(t, map[string]func(*testing.T){
-		"file":  func(t *testing.T) { check(t, "file://"+t.TempDir()+"?") },
-		"mysql": func(t *testing.T) { check(t, testserver.MySQLURL(testserver.MySQL(t).Address)) },
-		"server": func(t *testing.T) {
-			harness.OnEachStore(t, func(t *testing.T, store harness.Store) { check(t, store.URL) })
-		},
-	})
+}
+
+func TestLongOnEachStore(t *testing.T) {
+	check := func(t *testing.T, url string) {
+		onCallWalk(newUser(t, url))
+		finds(t, url, 0, "ok", "taken and released")
+		if strings.HasPrefix(url, "zk:") {
+			finds(t, url+"&ttl=2m", 1, "warning", "maxSessionTimeout", "granted=1m0s")
+		}
+	}
+	check(t, testserver.MySQLURL(testserver.MySQL(t).Address))
+	harness.OnEachStore(t, func(t *testing.T, store harness.Store) { check(t, store.URL) })
 }
 
 func twentyIncrements(u *user) {
@@ -52,6 +45,7 @@ func twentyIncrements(u *user) {
 
 // onCallWalk types the README's commands.
 func onCallWalk(u *user) {
+	u.url += "&ttl=6s"
 	holder := u.start(`distlock run nightly-report -- sh -c 'echo "$DISTLOCK_TOKEN inside"; sleep 100; :'`).prints("inside")
 	waiter := u.start("distlock run nightly-report -- printenv DISTLOCK_TOKEN")
 	u.awaitWaiter("nightly-report")

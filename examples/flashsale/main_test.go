@@ -50,7 +50,7 @@ func sellsExactlyTheStock(t *testing.T, arguments ...string) {
 
 func TestSaleOnFiles(t *testing.T) { sellsExactlyTheStock(t) }
 
-func TestSaleOnEachStore(t *testing.T) {
+func TestLongSaleOnEachStore(t *testing.T) {
 	harness.OnEachStore(t, func(t *testing.T, store harness.Store) { sellsExactlyTheStock(t, "-url", store.URL) })
 }
 

@@ -24,7 +24,8 @@ func Move(from, to conformance.Harness) conformance.Harness {
 func Quorum(t testing.TB, servers []*testserver.Server, query string) conformance.Harness {
 	var each []conformance.Harness
 	for _, server := range servers {
-		each = append(each, Redis("", testserver.RedisClient(t, server)))
+		// A quorum cancels the try of a server that answers last, whose release then leaves a tombstone.
+		each = append(each, Redis("", testserver.RedisClient(t, server), ":withdrawn:"))
 	}
 	return several("redis+quorum://"+testserver.Hosts(servers)+"?"+query, each...)
 }

@@ -20,8 +20,8 @@ const TTL = 2 * time.Second
 
 var errNotHeld = errors.New("nobody holds the lock")
 
-// Redis opens url, and looks into the store through client.
-func Redis(url string, client redis.UniversalClient) conformance.Harness {
+// Redis opens url, and looks into the store through client. Keys that contain one of uncounted do not count as stored.
+func Redis(url string, client redis.UniversalClient, uncounted ...string) conformance.Harness {
 	return conformance.Harness{
 		URL: url,
 		TTL: TTL,
@@ -41,13 +41,10 @@ func Redis(url string, client redis.UniversalClient) conformance.Harness {
 		},
 		Stored: func(ctx context.Context, prefix string) (int, error) {
 			keys, err := redisKeys(ctx, client, prefix+":*")
-			stored := 0
-			for _, key := range keys {
-				if !strings.HasSuffix(key, "}:sequence") && !strings.HasSuffix(key, "}:started") { // at most one of each in a slot
-					stored++
-				}
+			for _, part := range append([]string{"}:sequence", "}:started"}, uncounted...) { // at most one of those two in a slot
+				keys = slices.DeleteFunc(keys, func(key string) bool { return strings.Contains(key, part) })
 			}
-			return stored, err
+			return len(keys), err
 		},
 		Drop: func(ctx context.Context, prefix, name string) error {
 			deleted, err := client.Del(ctx, prefix+":"+name).Result()
