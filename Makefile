@@ -9,7 +9,7 @@ PACKAGES = $(filter-out $(addprefix $(MODULE)/,$(WITHOUT)),$(shell go list ./pgl
 
 # Most tests wait for a server, so more run at once than there are processors.
 test: setup
-	$(TEST) -exec '$(CURDIR)/internal/testkit/testserver/session.sh' -p 6 -parallel 4 -skip '^Test(Long|Topology)' $(PACKAGES)
+	$(TEST) -exec '$(CURDIR)/internal/testkit/testserver/session.sh' -p 4 -parallel 4 -skip '^Test(Long|Topology)' $(PACKAGES)
 
 # $(call having,PREFIX) lists the packages that have a test whose name starts that way.
 having = $(sort $(dir $(shell grep -rl --include '*_test.go' '^func $(1)' .)))

@@ -111,6 +111,11 @@ func TestFullStoreRefusesLocksAndStillReleases(t *testing.T) {
 			refused.Wait()
 			locktest.Must(t, lease.Unlock(t.Context()))
 			locktest.Claims(t, harness.Etcd("", client).Claims, "held", 0)
+			locktest.Eventually(t, "the Locker has sent all that it will", func() bool {
+				sent := link.Requests()
+				<-time.After(time.Second)
+				return link.Requests() == sent
+			})
 			if locktest.Must(t, locker.Close()); log.Has("before the store confirmed") {
 				t.Error("the refused claims were still being released")
 			}
