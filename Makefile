@@ -5,7 +5,7 @@ MODULES = . migration bench compat
 .PHONY: test long simulate setup lint api baseline cross compat topologies torture bench
 
 # The packages that take longest start first. WITHOUT names those to leave out.
-PACKAGES = $(filter-out $(addprefix $(MODULE)/,$(WITHOUT)),$(shell go list ./pglock ./zklock ./etcdlock ./all ./redislock ./mysqllock ./...))
+PACKAGES = $(filter-out $(addprefix $(MODULE)/,$(WITHOUT)),$(shell go list ./pglock ./zklock ./etcdlock ./all ./redislock ./mysqllock ./memcachelock ./internal/testkit/torture ./...))
 
 # Most tests wait for a server, so more run at once than there are processors.
 test: setup
