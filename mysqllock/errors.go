@@ -38,6 +38,9 @@ const (
 	deadlock     = 1213
 	notPrimary   = 1231 // "wrong value for variable", which is how requirePrimary fails
 	rowIsLocked  = 3572 // MySQL's answer to NOWAIT; MariaDB's is lockTimedOut
+
+	mariaDBTimedOut = 1969
+	mySQLTimedOut   = 3024
 )
 
 // serverErrors says what the errors of the servers, and of routers in front of
@@ -55,7 +58,7 @@ var serverErrors = []struct {
 		1047, 1053, 3032, 3168, 6400, 6401, // the server is starting, stopping or offline
 		1015, 1036, 1290, 1792, 1836, 1874, 3989, // the server is read-only, as in a failover
 		1180, 1181, 3100, 3101, 3781, 3782, 3796, 3797, 3798, 3799, 4094, // a commit failed, or the replication group is changing
-		1317, 1969, 3024, // the statement was stopped
+		1317, mariaDBTimedOut, mySQLTimedOut, // the statement was stopped
 		1020, noSuchTable, lockTimedOut, deadlock, 1412, 1689, 3058, // another client's statement was in the way
 		2002, 2003, 2006, 2013, 2055, 9001, // a router or ProxySQL cannot reach the server
 	}},
@@ -82,6 +85,11 @@ func errorNumber(err error) uint16 {
 		return refusal.Number
 	}
 	return 0
+}
+
+// isContention reports whether a statement gave up because another transaction was in its way.
+func isContention(err error) bool {
+	return slices.Contains([]uint16{lockTimedOut, deadlock, mariaDBTimedOut, mySQLTimedOut}, errorNumber(err))
 }
 
 func ignoreMissingTable(err error) error {

@@ -78,7 +78,7 @@ func newStore(ctx context.Context, client *mysql.Config, chosen settings, config
 	s.preflight = preflight{logger: config.Logger, database: client.DBName, connections: s.maxConns + auxConns}
 	s.cleaner.store, s.aux.schema, s.Raiser = s, schemaSQL, sqlpool.NewRaiser(&s.tasks, s.raise)
 	if s.leases {
-		s.preflight.connections, s.aux.schema = min(s.maxConns, leasemode.Conns), schemaSQL+leasesSQL
+		s.preflight.connections = min(s.maxConns, leasemode.Conns)
 	}
 	s.dedicated = sqlpool.New(s.maxConns, !s.rowLocks, func() *lockConn { return newLockConn(s) })
 	if err := s.makePools(client); err != nil {
@@ -125,8 +125,7 @@ func (s *store) makePools(client *mysql.Config) error {
 	}
 	conns, pinned := auxConns, pinSettings
 	if s.leases {
-		// A script that fails leaves its transaction open until the client closes the connection, which a frozen client would not do.
-		conns, pinned = s.preflight.connections, pinned+fmt.Sprintf(`SET SESSION wait_timeout = %d; `, s.idleTimeout/time.Second+2)
+		conns, pinned = s.preflight.connections, pinned+s.leaseSettings()
 	}
 	s.aux.db, s.lockDB = sql.OpenDB(connector{forAux, &s.preflight, pinned}), sql.OpenDB(connector{forLocks, &s.preflight, pinSettings})
 	s.aux.db.SetMaxOpenConns(conns)
@@ -153,11 +152,14 @@ func (s *store) start(ctx context.Context) error {
 	if s.idleTimeout != s.config.TTL && !s.leases {
 		s.config.Logger.Info("distlock: the server counts whole seconds, so a dead holder's lock lasts longer than the TTL", "ttl", s.config.TTL, "lasts", s.idleTimeout)
 	}
+	if s.leases {
+		s.aux.schema += s.leasesSchema()
+	}
 	s.preflight.warnIfReplica(ctx, s.aux)
 	writes := !inspectonly.Requested(s.config)
 	if writes {
 		if err := s.aux.write(ctx, `SELECT 1 FROM distlock_sequence, distlock_rows, distlock_claims, distlock_results LIMIT 0`); err != nil && s.leases {
-			return adviseOnLeases(err)
+			return s.adviseOnLeases(err)
 		} else if err != nil {
 			return err
 		}

@@ -12,7 +12,8 @@ import (
 const showVariables = `SHOW VARIABLES WHERE Variable_name IN ('version', 'hostname', 'port', 'read_only', 'innodb_read_only', 'transaction_read_only', 'tx_read_only',
 	'wsrep_on', 'group_replication_group_name', 'group_replication_single_primary_mode', 'group_replication_consistency',
 	'group_replication_unreachable_majority_timeout', 'group_replication_member_expel_timeout',
-	'log_bin', 'binlog_format', 'sync_binlog', 'innodb_flush_log_at_trx_commit', 'max_connections', 'max_allowed_packet', 'lower_case_table_names')`
+	'log_bin', 'binlog_format', 'sync_binlog', 'innodb_flush_log_at_trx_commit', 'max_connections', 'max_allowed_packet', 'lower_case_table_names',
+	'innodb_page_size')`
 
 // variables has a server's settings. It lacks those that the server does not know.
 type variables map[string]string
@@ -35,6 +36,12 @@ func (v variables) batchLimit() int {
 	const stepBytes = 8 << 10 // more than a step with the longest name, prefix and owner needs
 	return min(v.number("max_allowed_packet")/stepBytes, 128)
 }
+
+// longestKey is the length of lock_key in leases.sql, which has room for any prefix and name.
+const longestKey = 1800
+
+// longestKey is less on a server with small pages, since InnoDB allows a key three sixteenths of a page.
+func (v variables) longestKey() int { return min(v.number("innodb_page_size")*3/16, longestKey) }
 
 // refusal says why locks would not work on the server, or is nil.
 func (v variables) refusal() error {

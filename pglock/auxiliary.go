@@ -28,6 +28,7 @@ func (s *store) openAuxiliary() (*pgxpool.Pool, error) {
 		config.MaxConns, config.MaxConnIdleTime = int32(s.leaseConns()), time.Minute
 	}
 	config.AfterConnect, config.AfterRelease, config.ConnConfig.OnNotification = s.setUpAuxiliary, nil, nil
+	config.ConnConfig.OnNotice = noteCancelledCommit
 	config.BeforeClose = func(conn *pgx.Conn) {
 		if s.poolConfig.BeforeClose != nil {
 			s.poolConfig.BeforeClose(conn)
@@ -61,6 +62,9 @@ func (s *store) setUpAuxiliary(ctx context.Context, conn *pgx.Conn) error {
 	if err == nil && !server.pooled { // a pooler may give the backend, with its settings, to other clients
 		_, err = conn.PgConn().Exec(ctx, setAll(false, readCommitted, "idle_session_timeout=0").sql).ReadAll()
 	}
+	if err == nil {
+		err = s.commits.check(ctx, conn)
+	}
 	return err
 }
 
@@ -81,7 +85,12 @@ func (s *store) acquire(ctx context.Context) (*pgxpool.Conn, error) {
 	if err != nil {
 		return nil, err
 	}
+	end, err := s.commits.beginProbe(ctx)
+	if err != nil {
+		return nil, err
+	}
 	conn, err := pool.Acquire(context.WithValue(ctx, acquiring{}, true))
+	end(err)
 	return conn, classify(err)
 }
 

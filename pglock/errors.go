@@ -85,18 +85,19 @@ var errorTable = []struct {
 	{state: "53400"}, // a configured limit, such as temp_file_limit
 	{state: outOfMemory, kind: driver.ErrCapacity, cure: "raise the server's max_locks_per_transaction, or lower max_locks"},
 
-	{state: "0A000", text: "get_relation_info", kind: driver.ErrUnavailable},     // a standby cannot read an unlogged table
-	{state: noSuchTable, kind: driver.ErrUnavailable},                            // the next connection creates it
-	{state: "42883", text: "distlock_write_leases", kind: driver.ErrUnavailable}, // likewise
-	{state: "42P07", kind: driver.ErrUnavailable},                                // a restore is creating the same table
-	{state: "23505", kind: driver.ErrUnavailable},                                // likewise
-	{state: "25", kind: driver.ErrUnavailable},                                   // read-only, or the transaction timed out
-	{state: "40", kind: driver.ErrUnavailable},                                   // a conflict with another transaction
-	{state: "53", kind: driver.ErrUnavailable},                                   // out of connections or disk space
-	{state: "55", kind: driver.ErrUnavailable},                                   // an object is locked, or was replaced
-	{state: "57", kind: driver.ErrUnavailable},                                   // cancelled, starting up or shutting down
-	{state: "58", kind: driver.ErrUnavailable},                                   // an I/O error
-	{state: "72", kind: driver.ErrUnavailable},                                   // the snapshot is too old
+	{state: "0A000", text: "get_relation_info", kind: driver.ErrUnavailable},    // a standby cannot read an unlogged table
+	{state: noSuchTable, kind: driver.ErrUnavailable},                           // the next connection creates it
+	{state: "42883", text: "distlock_edit_leases", kind: driver.ErrUnavailable}, // likewise
+	{state: "42P07", kind: driver.ErrUnavailable},                               // a restore is creating the same table
+	{state: "23505", kind: driver.ErrUnavailable},                               // likewise
+	{state: "25", kind: driver.ErrUnavailable},                                  // read-only, or the transaction timed out
+	{state: "40", kind: driver.ErrUnavailable},                                  // a conflict with another transaction
+	{state: "53", kind: driver.ErrUnavailable},                                  // out of connections or disk space
+	{state: "54000", text: "NOTIFY", kind: driver.ErrUnavailable},               // its queue is full; the edit has committed, and its repeat wakes nobody
+	{state: "55", kind: driver.ErrUnavailable},                                  // an object is locked, or was replaced
+	{state: "57", kind: driver.ErrUnavailable},                                  // cancelled, starting up or shutting down
+	{state: "58", kind: driver.ErrUnavailable},                                  // an I/O error
+	{state: "72", kind: driver.ErrUnavailable},                                  // the snapshot is too old
 }
 
 func sqlState(err error) string {

@@ -3,7 +3,6 @@ package pglock
 import (
 	"cmp"
 	"context"
-	"encoding/hex"
 	"fmt"
 	"math"
 	"math/rand/v2"
@@ -13,23 +12,29 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/distlock/distlock/driver/cas"
 	"github.com/distlock/distlock/internal/driverkit/leasemode"
+	"github.com/distlock/distlock/internal/driverkit/leases"
 )
 
 const (
 	// fromLeases gives one row with the time, even if no lease matches.
-	fromLeases  = `SELECT clock_timestamp(), key, version, value FROM (SELECT) AS clock LEFT JOIN (SELECT * FROM distlock_leases WHERE `
-	readLeases  = fromLeases + `key = ANY($1::bytea[])) AS leases ON true`
-	listLeases  = fromLeases + `key >= $1::bytea AND key < $2::bytea ORDER BY key LIMIT $3::int) AS leases ON true`
+	fromLeases = `SELECT clock_timestamp(), key, value FROM (SELECT) AS clock LEFT JOIN (SELECT * FROM distlock_leases WHERE `
+	readLeases = fromLeases + `key = ANY($1::bytea[])) AS leases ON true`
+	listLeases = fromLeases + `key >= $1::bytea AND key < $2::bytea ORDER BY key LIMIT $3::int) AS leases ON true`
+	editLeases = `CALL distlock_edit_leases($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17,
+		NULL, NULL, NULL, NULL)`
 	emptyLeases = `WITH distlock_leases (key, version, value) AS (SELECT ''::bytea, 0::bigint, ''::bytea WHERE false) `
 )
 
-// A leaseStore is lease mode's [cas.Store]. Each record is a row of distlock_leases, and
+// A leaseStore is lease mode's [leases.Store]. Each record is a row of distlock_leases, and
 // its version is a random number. Every request goes through the auxiliary pool.
-type leaseStore struct{ store *store }
+type leaseStore struct {
+	store *store
+	// listener ends the ids of the Locker's entries, and the name of its own channel.
+	listener string
+}
 
-func (l leaseStore) Read(ctx context.Context, keys []string) (cas.Reply, error) {
+func (l *leaseStore) Read(ctx context.Context, keys []string) (leases.Reply, error) {
 	wanted := make([][]byte, len(keys))
 	for i, key := range keys {
 		wanted[i] = []byte(key)
@@ -38,36 +43,40 @@ func (l leaseStore) Read(ctx context.Context, keys []string) (cas.Reply, error) 
 	return leasemode.InOrder(reply, keys), err
 }
 
-func (l leaseStore) List(ctx context.Context, prefix, cursor string) (cas.Reply, error) {
+func (l *leaseStore) List(ctx context.Context, prefix, cursor string) (leases.Reply, error) {
 	reply, err := l.query(ctx, listLeases, []byte(max(prefix, cursor)), []byte(leasemode.End(prefix)), leasemode.PageSize)
 	return leasemode.Page(reply), err
 }
 
 // query creates no tables, so that inspection does not.
-func (l leaseStore) query(ctx context.Context, sql string, arguments ...any) (reply cas.Reply, err error) {
+func (l *leaseStore) query(ctx context.Context, sql string, arguments ...any) (reply leases.Reply, err error) {
 	type row struct {
-		Now     time.Time
-		Key     []byte
-		Version *int64
-		Value   []byte
+		Now   time.Time
+		Key   []byte
+		Value []byte
 	}
 	rows, err := collect(ctx, l.store, pgx.RowToStructByPos[row], emptyLeases, sql, arguments...)
 	for _, r := range rows {
-		if reply.Now = r.Now; r.Version != nil {
-			reply.Records = append(reply.Records, cas.Record{Key: string(r.Key), Version: strconv.FormatInt(*r.Version, 10), Value: r.Value})
+		reply.Now = r.Now
+		if r.Key != nil {
+			reply.Records = append(reply.Records, leases.Record{Key: string(r.Key), Value: string(r.Value)})
 		}
 	}
 	return reply, adviseOnLeases(err)
 }
 
-func (l leaseStore) Write(ctx context.Context, writes []cas.Write) (reply cas.Reply, err error) {
-	err = l.store.onAuxiliary(ctx, func(conn *pgx.Conn) (err error) {
+func (l *leaseStore) Edit(ctx context.Context, edits []leases.Edit) (reply leases.Reply, err error) {
+	err = l.store.committing(ctx, func(conn *pgx.Conn) (err error) {
 		if err = l.setUp(ctx, conn); err == nil {
-			reply, err = l.write(ctx, conn, writes)
+			reply, err = l.edit(ctx, conn, edits)
 		}
-		if sqlState(err) == readOnly {
+		switch state := sqlState(err); {
+		case state == readOnly:
 			return errStandby
-		} else if err != nil {
+		case state == lockTimedOut, state == deadlockDetected:
+			reply = leasemode.AllLocked(edits)
+			return nil
+		case err != nil:
 			_ = conn.Close(ctx) // the next connection sets up whatever is missing, and reserves more tokens
 		}
 		return err
@@ -75,82 +84,106 @@ func (l leaseStore) Write(ctx context.Context, writes []cas.Write) (reply cas.Re
 	return reply, adviseOnLeases(err)
 }
 
-// write sends the whole transaction in one message. The server starts only once it has all
-// of that, so a client that is frozen or cut off never leaves a row locked.
-func (l leaseStore) write(ctx context.Context, conn *pgx.Conn, writes []cas.Write) (reply cas.Reply, err error) {
+// edit makes one call, which commits before it answers. So a client that is frozen or cut off never leaves a row locked.
+func (l *leaseStore) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Edit) (leases.Reply, error) {
 	var (
-		keys, versions, values, wakes []string
-		durable, draws                bool
-		version, floor                = strconv.FormatInt(1+rand.Int64N(math.MaxInt64), 10), l.store.highest.Load()
+		keys, matches, lines   [][]byte
+		keepUntils, joinUntils []int64
+		lastChanges, limits    []int32
+		eaches, likes          []string
+		broken                 = []string{}
+		durable, tries         bool
 	)
-	quoted := func(data []byte) string { return `"` + hex.EncodeToString(data) + `"` }
-	for _, w := range writes {
-		keys, values = append(keys, quoted([]byte(w.Key))), append(values, quoted(w.Value))
-		versions, wakes = append(versions, cmp.Or(w.Version, "0")), append(wakes, quoted([]byte(strings.Join(w.Wake, " "))))
-		durable, draws = durable || w.Durable, draws || w.Grant
-	}
-	reserved := conn.PgConn().CustomData()[ceilingKey].(reservation)
-	script := fmt.Sprintf(`SELECT distlock_write_leases('{%s}', '{%s}', '{%s}', '{%s}', %s, %t, %t, '%d', %d)`,
-		strings.Join(keys, ","), strings.Join(versions, ","), strings.Join(values, ","), strings.Join(wakes, ","),
-		version, durable, draws, reserved.writtenBy, serverOf(conn).start)
-	if draws { // a raise can undo the function's own draw, which therefore only shows that the reservation stands
-		script += `, ` + nextToken
-	}
-	if serverOf(conn).pooled { // a direct connection has this level already
-		script = `SET TRANSACTION ISOLATION LEVEL READ COMMITTED; ` + script
-	}
-	results, err := conn.PgConn().Exec(ctx, script).ReadAll()
-	if err != nil {
-		return reply, err
-	}
-	row := results[len(results)-1].Rows[0]
-	fields := strings.Split(string(row[0]), ",")
-	micros, _ := strconv.ParseInt(fields[len(writes)], 10, 64)
-	var drawn int64
-	if draws {
-		if drawn, _ = strconv.ParseInt(string(row[1]), 10, 64); fields[len(writes)+1] == "" || drawn <= floor || drawn > reserved.ceiling {
-			pool, _ := l.store.auxiliary()
-			pool.Reset() // its other connections have the same reservation
-			return reply, errOutOfRange
+	for _, e := range edits {
+		for _, c := range e.Changes {
+			rule := c.Admission()
+			eaches, likes, limits = append(eaches, rule.Each), append(likes, rule.Like), append(limits, int32(rule.Limit))
+			matches, lines = append(matches, []byte(c.Match())), append(lines, []byte(c.Line()))
+			joinUntils, tries = append(joinUntils, c.JoinUntil), tries || c.Grant()
 		}
+		keys, keepUntils = append(keys, []byte(e.Key)), append(keepUntils, e.KeepUntil)
+		lastChanges, broken = append(lastChanges, int32(len(matches))), append(broken, e.Broken...)
+		durable = durable || e.Durable
 	}
-	l.store.recordToken(drawn)
-	reply.Now = time.UnixMicro(micros)
-	for _, outcome := range fields[:len(writes)] {
-		record := cas.Record{Version: version, Written: true, Sequence: drawn}
-		if current, value, conflict := strings.Cut(outcome, " "); conflict {
-			record = cas.Record{Version: current}
-			record.Value, _ = hex.DecodeString(value) // the server has encoded it
+	var (
+		s, data = l.store, conn.PgConn().CustomData()
+		mode    = pgx.QueryExecModeCacheStatement
+		records [][]byte
+		found   []bool
+		drawn   *int64
+		clock   int64
+	)
+	if serverOf(conn).pooled {
+		mode = pgx.QueryExecModeCacheDescribe
+	}
+	err := conn.QueryRow(ctx, editLeases, mode, keys, keepUntils, lastChanges, matches, lines, joinUntils, eaches, likes,
+		limits, broken, []byte(leases.NewHeader()), 1+rand.Int64N(math.MaxInt64), durable,
+		fmt.Sprint(leases.LockWait(s.config.TTL).Milliseconds()), s.highest.Load()+1, data[ceilingKey], serverOf(conn).start,
+	).Scan(&records, &found, &drawn, &clock)
+	switch {
+	case err != nil:
+		return leases.Reply{}, err
+	case data[unreplicatedKey] != nil:
+		return leases.Reply{}, errUnreplicated
+	case drawn == nil && tries:
+		pool, _ := s.auxiliary()
+		pool.Reset() // its other connections have the same reservation
+		return leases.Reply{}, errOutOfRange
+	case drawn == nil: // the next waiter was only woken, and draws its own
+		drawn = new(int64)
+	}
+	s.recordToken(*drawn)
+	reply := leases.Reply{Now: time.UnixMicro(clock), Records: make([]leases.Record, len(edits))}
+	for i, e := range edits {
+		reply.Records[i] = leases.Record{Value: string(records[i]), Found: found[:len(e.Changes)], Sequence: *drawn}
+		if found = found[len(e.Changes):]; records[i] == nil {
+			reply.Records[i].Outcome = leases.Locked
 		}
-		reply.Records = append(reply.Records, record)
 	}
 	return reply, nil
 }
 
 // listen takes its connection out of the pool. It checks that connection once every TTL,
 // because a server that has been replaced or cut off simply stays silent.
-func (l leaseStore) listen(ctx context.Context, wake func(id string)) error {
-	pooled, err := l.store.acquire(ctx)
+func (l *leaseStore) listen(ctx context.Context, notify func(leases.Notice)) error {
+	s := l.store
+	pooled, err := s.acquire(ctx)
 	if err != nil {
 		return err
 	}
 	conn := pooled.Hijack()
 	defer func() { _ = conn.Close(ctx); _ = conn.PgConn().Conn().Close() }()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	s.commits.stopListening.Store(&stop)
 	for subscribed := false; ; subscribed = true {
-		bounded, cancel := context.WithTimeout(ctx, l.store.config.Timeout)
-		_, err := conn.PgConn().Exec(bounded, `LISTEN distlock_leases`).ReadAll()
-		if cancel(); err != nil || l.store.hasLeft(serverOf(conn)) {
+		bounded, cancel := context.WithTimeout(ctx, s.config.Timeout)
+		_, err := conn.PgConn().Exec(bounded, `LISTEN distlock_leases; LISTEN distlock_leases`+l.listener).ReadAll()
+		if cancel(); err != nil || s.hasLeft(serverOf(conn)) {
 			return cmp.Or(classify(err), errReplaced)
 		}
 		if !subscribed {
-			wake("")
+			notify(leases.Notice{})
 		}
-		bounded, cancel = context.WithTimeout(ctx, l.store.config.TTL)
+		bounded, cancel = context.WithTimeout(ctx, s.config.TTL)
 		for heard, err := conn.WaitForNotification(bounded); err == nil; heard, err = conn.WaitForNotification(bounded) {
-			wake(heard.Payload)
+			notify(l.parseNotice(heard.Payload))
 		}
 		cancel()
 	}
 }
 
-func (l leaseStore) Close(ctx context.Context) error { return l.store.Close(ctx) }
+// parseNotice reads "ID" or "ID DEADLINE SEQUENCE".
+func (l *leaseStore) parseNotice(payload string) leases.Notice {
+	id, rest, _ := strings.Cut(payload, " ")
+	deadline, sequence, _ := strings.Cut(rest, " ")
+	notice := leases.Notice{ID: id}
+	if number, _ := strconv.ParseInt(sequence, 10, 64); number > 0 {
+		l.store.recordToken(number)
+		notice.Sequence = number
+		notice.Deadline, _ = strconv.ParseInt(deadline, 10, 64)
+	}
+	return notice
+}
+
+func (l *leaseStore) Close(ctx context.Context) error { return l.store.Close(ctx) }

@@ -1,37 +1,143 @@
 CREATE TABLE IF NOT EXISTS distlock_leases (key bytea PRIMARY KEY, version bigint NOT NULL, value bytea NOT NULL);
-CREATE OR REPLACE FUNCTION distlock_write_leases(keys text[], versions bigint[], contents text[], wakes text[], new_version bigint,
-	durable bool, draws bool, ceiling_writer xid, server_start bigint)
-RETURNS text LANGUAGE plpgsql SET enable_seqscan = off SET lock_timeout = '1s' AS $$
+CREATE OR REPLACE PROCEDURE distlock_edit_leases(
+	keys bytea[], keep_untils bigint[], last_changes int[], -- for each edit
+	matches bytea[], lines bytea[], join_untils bigint[], eaches text[], likes text[], limits int[], -- for each change
+	broken text[], header bytea, new_version bigint, durable bool, lock_wait text,
+	lowest bigint, ceiling_writer xid, server_start bigint,
+	OUT records bytea[], OUT present bool[], OUT drawn bigint, OUT clock bigint)
+LANGUAGE plpgsql AS $$
 DECLARE
-	reply text := ''; -- for each write, "+" or else "VERSION VALUE"; then the time, and the number drawn if it is safe
-	room  int := 32768; -- the reply is sent before the commit, so it must fit a socket's buffer
-	other record;
-	drawn bigint;
+	newline CONSTANT bytea := decode('0a', 'hex');
+	stored bytea; edited bytea; state bytea; old_line bytea;
+	keep_until bigint; start int; size int; changed bool; removed bool; written bool := false; draws bool := false;
+	plain text; entry text; mode text; holders text[]; earlier text[]; own bytea[];
+	woken text[] := broken; offers text[] := '{}';
 BEGIN
+	IF current_setting('transaction_isolation') <> 'read committed' THEN
+		COMMIT;
+		SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+	END IF;
+	plain := set_config('lock_timeout', lock_wait, true) || set_config('enable_seqscan', 'off', true);
+	records := array_fill(NULL::bytea, ARRAY[cardinality(keys)]); -- null for a record that is locked
+	present := array_fill(false, ARRAY[last_changes[cardinality(keys)]]);
+
 	FOR i IN 1 .. cardinality(keys) LOOP -- every caller sorts the keys, so none can deadlock
-		IF versions[i] = 0 THEN
-			INSERT INTO distlock_leases VALUES (decode(keys[i], 'hex'), new_version, decode(contents[i], 'hex')) ON CONFLICT DO NOTHING;
-		ELSIF contents[i] = '' THEN
-			DELETE FROM distlock_leases WHERE key = decode(keys[i], 'hex') AND version = versions[i];
+		IF cardinality(keys) = 1 THEN
+			SELECT value INTO stored FROM distlock_leases WHERE key = keys[i] FOR UPDATE;
 		ELSE
-			UPDATE distlock_leases SET version = new_version, value = decode(contents[i], 'hex') WHERE key = decode(keys[i], 'hex') AND version = versions[i];
-		END IF;
-		IF FOUND THEN
-			reply := reply || '+,';
-			IF wakes[i] <> '' THEN
-				PERFORM pg_notify('distlock_leases', id) FROM string_to_table(encode(decode(wakes[i], 'hex'), 'escape'), ' ') AS id;
+			SELECT value INTO stored FROM distlock_leases WHERE key = keys[i] FOR UPDATE SKIP LOCKED;
+			IF NOT FOUND THEN
+				CONTINUE WHEN EXISTS (SELECT FROM distlock_leases WHERE key = keys[i]);
 			END IF;
+		END IF;
+		clock := extract(epoch FROM clock_timestamp()) * 1000000;
+		edited := coalesce(stored, header || '0');
+		size := position(newline IN edited || newline) - 1;
+		plain := encode(substr(edited, 1, size), 'escape');
+		IF plain !~ '^1 [^ ]* [0-9]+$' THEN -- the client reports it
+			records[i] := stored;
+			CONTINUE;
+		END IF;
+		keep_until := split_part(plain, ' ', 3);
+		changed := keep_untils[i] > keep_until;
+		IF changed THEN
+			keep_until := keep_untils[i];
+			edited := overlay(edited PLACING header || keep_until::text::bytea FROM 1 FOR size);
+		END IF;
+
+		removed := false;
+		own := '{}';
+		FOR c IN coalesce(last_changes[i - 1], 0) + 1 .. last_changes[i] LOOP
+			start := position(matches[c] IN edited);
+			present[c] := start > 0;
+			changed := changed OR start > 0;
+			IF start > 0 THEN
+				old_line := substr(edited, start, position(newline IN substr(edited, start + 1) || newline));
+				removed := removed OR lines[c] = '';
+				IF lines[c] = '' OR old_line > matches[c] || (clock + 1)::text::bytea AND old_line < lines[c] THEN
+					edited := overlay(edited PLACING lines[c] FROM start FOR length(old_line));
+				END IF;
+			ELSIF join_untils[c] > greatest(clock, keep_until) THEN
+				plain := encode(edited, 'escape');
+				size := (octet_length(plain) - octet_length(replace(plain, likes[c], ''))) / length(likes[c]);
+				IF size < limits[c] AND octet_length(replace(plain, eaches[c], '')) + size * length(eaches[c]) = octet_length(plain) THEN
+					edited := edited || lines[c];
+					changed := true;
+				END IF;
+			END IF;
+			IF join_untils[c] > 0 THEN
+				own := own || matches[c];
+			END IF;
+		END LOOP;
+
+		start := position(newline IN edited);
+		IF start = 0 AND keep_until <= clock THEN
+			edited := '';
+			changed := stored IS NOT NULL;
+		END IF;
+		IF NOT changed THEN
+		ELSIF edited = '' THEN
+			DELETE FROM distlock_leases WHERE key = keys[i];
+		ELSIF stored IS NOT NULL THEN
+			UPDATE distlock_leases SET version = new_version, value = edited WHERE key = keys[i];
 		ELSE
-			SELECT version, value INTO other FROM distlock_leases WHERE key = decode(keys[i], 'hex') AND length(value) <= room;
-			reply := concat(reply, other.version, ' ', encode(other.value, 'hex'), ',');
-			room := room - coalesce(length(other.value), 0);
+			INSERT INTO distlock_leases VALUES (keys[i], new_version, edited) ON CONFLICT DO NOTHING;
+			CONTINUE WHEN NOT FOUND;
+		END IF;
+		records[i] := edited;
+		written := written OR changed;
+		CONTINUE WHEN start = 0;
+
+		-- An exclusive claim that is first needs a number, if it is trying or if a removal has put it there.
+		entry := encode(substr(edited, start, 100), 'escape');
+		IF split_part(entry, ' ', 3) = 'x' THEN
+			state := (split_part(entry, ' ', 1) || ' ')::bytea;
+			IF state = ANY(own) THEN
+				draws := true;
+			ELSIF removed AND position(state IN stored) <> position(newline IN stored) THEN
+				draws := true;
+				offers := offers || substr(split_part(entry, ' x ', 1), 2);
+			END IF;
+		ELSIF removed THEN -- shared claims are woken if they hold now, and did not before
+			FOREACH state IN ARRAY ARRAY[stored, edited] LOOP
+				earlier := holders;
+				holders := '{}';
+				FOREACH entry IN ARRAY (string_to_array(encode(state, 'escape'), chr(10)))[2:] LOOP
+					IF holders = '{}' THEN
+						mode := split_part(entry, ' ', 3);
+						size := CASE WHEN mode <> 's' THEN coalesce(substring(mode FROM '^s([0-9]+)$')::int, 1) END;
+					END IF;
+					EXIT WHEN split_part(entry, ' ', 3) <> mode OR cardinality(holders) = size;
+					holders := holders || split_part(entry, ' ', 1);
+				END LOOP;
+			END LOOP;
+			FOR place IN REVERSE cardinality(holders) .. 1 LOOP
+				EXIT WHEN holders[place] = ANY(earlier);
+				woken := woken || holders[place];
+			END LOOP;
 		END IF;
 	END LOOP;
-	IF draws THEN
+
+	drawn := 0;
+	IF draws THEN -- every row is locked by now. The first call takes the sequence's lock, so the second cannot fail.
 		drawn := nextval('distlock_tokens');
-		SELECT drawn INTO drawn FROM distlock_live WHERE id = 1 AND ceiling >= drawn AND xmin = ceiling_writer
+		drawn := CASE WHEN pg_advisory_lock_shared(1684632436, 1953459054) IS NOT NULL
+			THEN nextval('distlock_tokens') * pg_advisory_unlock_shared(1684632436, 1953459054)::int END;
+		SELECT drawn INTO drawn FROM distlock_live WHERE id = 1 AND drawn BETWEEN lowest AND ceiling AND xmin = ceiling_writer
 			AND (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::bigint = server_start;
 	END IF;
-	RETURN concat(reply, (extract(epoch FROM clock_timestamp()) * 1000000)::bigint, ',', drawn, ',',
-		set_config('synchronous_commit', CASE WHEN durable THEN 'on' ELSE 'off' END, true));
+	clock := extract(epoch FROM clock_timestamp()) * 1000000;
+	plain := set_config('synchronous_commit', CASE WHEN durable AND written THEN 'on' ELSE 'off' END, true)
+		|| set_config('client_min_messages', 'warning', true);
+	COMMIT; -- before the reply, which a frozen client might not take
+
+	-- NOTIFY locks the whole database until its commit, so it has one that does not wait for the disk.
+	IF woken || offers <> '{}' THEN
+		plain := set_config('lock_timeout', '0', true);
+		FOREACH entry IN ARRAY woken || offers LOOP
+			plain := split_part(split_part(entry, ' ', 1), '.', 2);
+			PERFORM pg_notify('distlock_leases' || plain,
+				CASE WHEN plain <> '' AND entry LIKE '% %' AND drawn > 0 THEN entry || ' ' || drawn ELSE split_part(entry, ' ', 1) END);
+		END LOOP;
+	END IF;
 END $$;

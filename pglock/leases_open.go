@@ -7,17 +7,19 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/driver/cas"
+	"github.com/distlock/distlock/internal/driverkit/claimid"
 	"github.com/distlock/distlock/internal/driverkit/inspectonly"
 	"github.com/distlock/distlock/internal/driverkit/leasemode"
+	"github.com/distlock/distlock/internal/driverkit/leases"
 )
 
 //go:embed leases.sql
 var leasesSQL string
 
 const (
-	grantLeasesSQL = `GRANT SELECT, INSERT, UPDATE, DELETE ON distlock_leases TO the_role;`
-	// ceilingKey marks a connection that is set up. Its value is a reservation.
+	grantLeasesSQL = `GRANT SELECT, INSERT, UPDATE, DELETE ON distlock_leases TO the_role;
+GRANT EXECUTE ON PROCEDURE distlock_edit_leases TO the_role;`
+	// ceilingKey marks a connection that is set up. Its value is the transaction that wrote the ceiling which it has checked.
 	ceilingKey = "distlock.ceiling"
 
 	// refuseSecondTable stops a role whose search_path differs from getting a table, and so locks, of its own.
@@ -28,15 +30,11 @@ const (
 
 	serverMicros = `(extract(epoch FROM now()) * 1000000)::bigint`
 	// In the presence row, the version is the time until which the row counts.
-	writePresence = `INSERT INTO distlock_leases VALUES ($1::bytea, ` + serverMicros + ` + $2::bigint, '') ON CONFLICT (key) DO UPDATE SET version = excluded.version`
-	readPresence  = `SELECT EXISTS (SELECT FROM distlock_leases WHERE key = $1::bytea AND version > ` + serverMicros + `)`
+	writePresence = `INSERT INTO distlock_leases SELECT $1::bytea, ` + serverMicros + ` + $2::bigint, ''
+		FROM set_config('synchronous_commit', 'off', true) AS unhurried, set_config('lock_timeout', '250ms', true) AS bounded
+		ON CONFLICT (key) DO UPDATE SET version = excluded.version`
+	readPresence = `SELECT EXISTS (SELECT FROM distlock_leases WHERE key = $1::bytea AND version > ` + serverMicros + `)`
 )
-
-// A reservation is the ceiling that a connection has checked, and the transaction that wrote it.
-type reservation struct {
-	ceiling   int64
-	writtenBy uint32
-}
 
 // seesOtherModes finds a Locker in another mode by its connections' name, or by the owner metadata of a live claim.
 var seesOtherModes = withLocks(`SELECT EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database() AND application_name = $1::text)
@@ -44,29 +42,29 @@ var seesOtherModes = withLocks(`SELECT EXISTS (SELECT FROM pg_stat_activity WHER
 
 // startLeases is start for lease mode. It closes s if it fails.
 func (s *store) startLeases(ctx context.Context) (driver.Driver, error) {
-	leases := leaseStore{s}
+	l := &leaseStore{store: s, listener: claimid.New()[:12]}
 	var (
-		options cas.Options
+		options leases.Options
 		writes  bool
 	)
 	err := s.onAuxiliary(ctx, func(conn *pgx.Conn) error {
 		server := serverOf(conn)
 		if !server.pooled && s.maxConns >= leasemode.Conns { // through a pooler, LISTEN succeeds and hears nothing
-			options.Listen = leases.listen
+			options.Listen, options.IDSuffix = l.listen, "."+l.listener
 		}
 		if writes = !s.postponesSetUp(server); writes {
-			return leases.setUp(ctx, conn)
+			return l.setUp(ctx, conn)
 		}
 		return nil
 	})
 	if err == nil {
-		err = leasemode.Watch(ctx, s.life, &s.tasks, s.config, func(ctx context.Context) (bool, error) { return leases.announce(ctx, writes) })
+		err = leasemode.Watch(ctx, s.life, &s.tasks, s.config, func(ctx context.Context) (bool, error) { return l.announce(ctx, writes) })
 	}
 	if err != nil {
 		_ = s.Close(ctx)
 		return nil, adviseOnLeases(err)
 	}
-	kit, err := cas.New(ctx, leases, s.config, options)
+	kit, err := leases.New(ctx, l, s.config, options)
 	return leasemode.NewDriver(kit, s, s.leaseConns()), err
 }
 
@@ -80,7 +78,7 @@ func (s *store) postponesSetUp(server serverInfo) bool {
 }
 
 // setUp creates what is missing and reserves tokens, once for each connection.
-func (l leaseStore) setUp(ctx context.Context, conn *pgx.Conn) error {
+func (l *leaseStore) setUp(ctx context.Context, conn *pgx.Conn) error {
 	server, data := serverOf(conn), conn.PgConn().CustomData()
 	if data[ceilingKey] != nil {
 		return nil
@@ -97,17 +95,17 @@ func (l leaseStore) setUp(ctx context.Context, conn *pgx.Conn) error {
 			return err
 		}
 	}
-	ceiling, writtenBy, err := l.store.reserveTokens(ctx, conn)
+	_, writtenBy, err := l.store.reserveTokens(ctx, conn)
 	if err == nil {
-		data[ceilingKey] = reservation{ceiling, writtenBy}
+		data[ceilingKey] = writtenBy
 	}
 	return err
 }
 
-func (l leaseStore) announce(ctx context.Context, writes bool) (bool, error) {
+func (l *leaseStore) announce(ctx context.Context, writes bool) (bool, error) {
 	s := l.store
 	if writes {
-		if _, err := collect(ctx, s, pgx.RowTo[bool], "", writePresence, []byte(leasemode.PresenceKey(s.config)), leasemode.Presence.Microseconds()); err != nil {
+		if _, err := collect(ctx, s, pgx.RowTo[bool], "", writePresence, []byte(leasemode.PresenceKey(s.config)), leasemode.Presence.Microseconds()); err != nil && sqlState(err) != lockTimedOut {
 			return false, err
 		}
 	}

@@ -29,7 +29,7 @@ func TestLeaseMode(t *testing.T) {
 		locktest.Succeeds(locker.Semaphore("job", 3).Lock(t.Context()))(t)
 		var value string
 		locktest.Must(t, admin.QueryRow(t.Context(), `SELECT encode(value, 'escape') FROM distlock_leases WHERE key = 'a%2Fb/lock/job'`).Scan(&value))
-		if !regexp.MustCompile(`^1 [A-Z2-7]{13} 0\n[0-9a-f]{32} \d{16} s3 ` + harness.PermitPattern + `$`).MatchString(value) {
+		if !regexp.MustCompile(`^1 [A-Z2-7]{13} 0\n[0-9a-f]{32}\.[0-9a-f]{12} \d{16} s3 ` + harness.PermitPattern + `$`).MatchString(value) {
 			t.Errorf("the row has %q", value)
 		}
 	})

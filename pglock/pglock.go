@@ -57,6 +57,7 @@ type store struct {
 	auxiliary func() (*pgxpool.Pool, error) // makes the pool on its first call
 	trimmer   sqlpool.Trimmer
 	metadata  metadataWriter
+	commits   commitWatch
 
 	currentServer atomic.Int64 // the start of the server that the latest connection reached, or 0
 	highest       atomic.Int64 // the highest number that has become a token
@@ -81,6 +82,7 @@ func connect(ctx context.Context, poolConfig *pgxpool.Config, chosen settings, c
 	s.metadata.store, s.metadata.writer, s.metadata.wake = s, ownermeta.NewWriter(config.Owner), make(chan struct{}, 1)
 	s.locks.Limit, s.Raiser = s.maxLocks, sqlpool.NewRaiser(&s.tasks, s.raise)
 	s.dedicated = sqlpool.New(s.maxConns, !s.rowLocks, func() *connection { return s.newConnection(forOneClaim) })
+	s.commits.probing = make(chan struct{}, 1)
 	s.auxiliary, s.trimmer.Trim = sync.OnceValues(s.openAuxiliary), s.trimAuxiliary
 	if s.pinConfig(client); s.leases {
 		return s.startLeases(ctx)

@@ -28,7 +28,11 @@ const (
 
 // queryResults returns the first row of a statement on distlock_results, if there is one. It creates missing tables.
 func queryResults[T any](ctx context.Context, s *store, scan pgx.RowToFunc[T], sql string, arguments ...any) (first T, err error) {
-	err = s.onAuxiliary(ctx, func(conn *pgx.Conn) error {
+	run := s.onAuxiliary
+	if sql != loadResult {
+		run = s.committing
+	}
+	err = run(ctx, func(conn *pgx.Conn) error {
 		rows, err := query(ctx, conn, scan, sql, arguments...)
 		if sqlState(err) == noSuchTable {
 			if err = createTables(ctx, conn, schemaSQL); err == nil {

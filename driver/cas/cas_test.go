@@ -204,6 +204,7 @@ func TestRequestsAreFewAndShared(t *testing.T) {
 		expect("100 locks", holderLink, 2, func() { startAll(holder) })
 		expect("a refusal", waiterLink, 2, func() { locktest.Refused(t, waiter, "99") })
 		startAll(waiter)
+		time.Sleep(time.Second / 4) // until then the waiters do not know that the queues stand still
 		expect("a second of 100 waiters", waiterLink, 20, func() { time.Sleep(time.Second) })
 	})
 }

@@ -93,6 +93,6 @@ type Options struct {
 	// Listen, if set, subscribes to the ids in [Write.Wake] and passes each to wake.
 	// It passes an empty id as soon as it has subscribed. It returns when ctx ends or
 	// the subscription fails, and is then called again. While there is no
-	// subscription, a Locker with waiters reads their records every 50 ms.
+	// subscription, waiters poll.
 	Listen func(ctx context.Context, wake func(id string)) error
 }

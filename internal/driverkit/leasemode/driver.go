@@ -14,7 +14,7 @@ type Store interface {
 	driver.Tokens
 }
 
-// A Driver adds a backend's results and tokens to the driver of package cas.
+// A Driver adds a backend's results and tokens to the driver of package leases.
 type Driver struct {
 	driver.Driver
 	results limitedResults

@@ -1,4 +1,4 @@
-// Package leasemode has what lease mode needs on both SQL servers, on top of package cas.
+// Package leasemode has what lease mode needs on both SQL servers, on top of package leases.
 //
 // Lease mode and the other modes do not exclude each other, so each side looks for the
 // other and warns. A Locker in lease mode shows itself by a row that it keeps refreshing.
@@ -52,7 +52,7 @@ func Check(config driver.Config, rowLocks bool) error {
 }
 
 // PresenceKey is the key of the row that shows lease mode to be in use. It is a
-// stored format, and lies outside the keys of package cas, which have a slash there.
+// stored format, and lies outside the keys of package leases, which have a slash there.
 func PresenceKey(config driver.Config) string { return escape.Segment(config.Prefix) + "#in-use" }
 
 // Warn reports that both kinds of Locker are in use.

@@ -1,14 +1,23 @@
 package leasemode
 
-import "github.com/distlock/distlock/driver/cas"
+import (
+	"slices"
+
+	"github.com/distlock/distlock/internal/driverkit/leases"
+)
+
+// AllLocked answers edits that the server has rolled back, because another transaction was in their way.
+func AllLocked(edits []leases.Edit) leases.Reply {
+	return leases.Reply{Records: slices.Repeat([]leases.Record{{Outcome: leases.Locked}}, len(edits))}
+}
 
 // InOrder turns the rows that a read found into one record for each key.
-func InOrder(found cas.Reply, keys []string) cas.Reply {
-	byKey := map[string]cas.Record{}
+func InOrder(found leases.Reply, keys []string) leases.Reply {
+	byKey := map[string]leases.Record{}
 	for _, record := range found.Records {
 		byKey[record.Key] = record
 	}
-	found.Records = make([]cas.Record, len(keys))
+	found.Records = make([]leases.Record, len(keys))
 	for i, key := range keys {
 		found.Records[i] = byKey[key]
 	}
@@ -16,7 +25,7 @@ func InOrder(found cas.Reply, keys []string) cas.Reply {
 }
 
 // End returns the least key that is greater than all those with the prefix. The
-// prefix must have a byte below 0xFF, as the keys of package cas do.
+// prefix must have a byte below 0xFF, as the keys of package leases do.
 func End(prefix string) string {
 	end := []byte(prefix)
 	for end[len(end)-1] == 0xFF {
@@ -27,7 +36,7 @@ func End(prefix string) string {
 }
 
 // Page sets the cursor of a full page, which is the least key that the next page can have.
-func Page(rows cas.Reply) cas.Reply {
+func Page(rows leases.Reply) leases.Reply {
 	if len(rows.Records) == PageSize {
 		for _, record := range rows.Records {
 			rows.Next = max(rows.Next, record.Key+"\x00")

@@ -12,7 +12,7 @@ import (
 
 func inLeaseMode(url string) bool { return strings.Contains(url, "mode=lease") }
 
-var leaseEntry = regexp.MustCompile(`(?m)^[0-9a-f]{32} (\d{16}) `)
+var leaseEntry = regexp.MustCompile(`(?m)^[0-9a-f.]{32,} (\d{16}) `)
 
 // leaseTables looks into the tables of lease mode. Its keys are bytes.
 type leaseTables struct {

@@ -1,0 +1,113 @@
+package leases
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/distlock/distlock/driver"
+)
+
+// sequenceDelay is how long a hold lasts before a renewal adds its sequence to the
+// record for inspection. The sequence is not known when the grant is written.
+const sequenceDelay = 250 * time.Millisecond
+
+// A claim is one request for a lock, and one entry in its record.
+type claim struct {
+	driver   *Driver
+	key      string
+	id       string
+	mode     driver.Mode
+	metadata string
+	listener driver.Listener
+
+	// The driver's mutex guards the rest.
+
+	seen      *snapshot // the newest that the claim knows of
+	contended bool      // its latest edit was not applied
+	written   bool      // the record may have the entry
+	// tombstoneUntil is the JoinUntil of an unanswered Try, or 0. That Try may still add
+	// the entry, so the claim's next edit raises the record's KeepUntil to stop it.
+	tombstoneUntil int64
+
+	// deadline is the entry's, as last confirmed. The store keeps the entry until expires at least.
+	deadline int64
+	expires  time.Time
+
+	waits bool
+	pace  pace
+	offer Notice
+
+	granted  bool
+	sequence int64
+	// handed says that the hold came with a notice, and that no renewal has found it at the front yet.
+	handed bool
+}
+
+func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
+	d := c.driver
+	if status, answered := c.tryWithoutRequest(wait); answered {
+		return status, nil
+	}
+	s := &step{claim: c, action: try, wait: wait}
+	d.submit(ctx, s)
+
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if s.err != nil {
+		return driver.Status{}, s.err
+	}
+	c.waits = wait
+	if s.status.Held {
+		return c.holdLocked(s.status.Sequence), nil
+	} else if wait {
+		d.startPollingLocked()
+	}
+	return s.status, nil
+}
+
+// tryWithoutRequest accepts a hold that was handed over, or postpones a join.
+//
+// A handed hold lasts as long as the entry that the claim itself has written durably. The deadline
+// shows that the notice is about that entry, and not about one that has expired since.
+func (c *claim) tryWithoutRequest(wait bool) (_ driver.Status, answered bool) {
+	d := c.driver
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	offer := c.offer
+	c.offer = Notice{}
+	if offer.Sequence != 0 && offer.Deadline == c.deadline && c.tombstoneUntil == 0 &&
+		time.Until(c.expires) > d.config.TTL/2 {
+		c.handed = true
+		return c.holdLocked(offer.Sequence), true
+	}
+	if wait && c.seen.now == 0 && d.options.JoinDelay != nil {
+		delay := d.options.JoinDelay(c.key, d.clock.estimate())
+		return driver.Status{Recheck: delay}, delay > 0
+	}
+	return driver.Status{}, false
+}
+
+func (c *claim) holdLocked(sequence int64) driver.Status {
+	c.waits, c.granted = false, true
+	if c.mode.Shared {
+		return driver.Status{Held: true, Expires: c.expires}
+	}
+	c.sequence = sequence
+	return driver.Status{Held: true, Expires: c.expires, Sequence: sequence, Recheck: sequenceDelay}
+}
+
+func (c *claim) Release(ctx context.Context) error {
+	d, s := c.driver, &step{claim: c, action: release}
+	d.mu.Lock()
+	c.waits = false
+	d.mu.Unlock()
+	d.submit(ctx, s)
+
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if s.err == nil || errors.Is(s.err, driver.ErrLost) {
+		delete(d.claims, c.id)
+	}
+	return s.err
+}

@@ -1,0 +1,139 @@
+package leases
+
+import (
+	"math"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/distlock/distlock/internal/driverkit/turn"
+)
+
+// An Edit is what one request does to one record. Its times are Unix microseconds on the store's clock.
+type Edit struct {
+	Key string
+	// KeepUntil raises the record's own before the changes, which stops the joins that are still on their way.
+	KeepUntil int64
+	// Changes has the removals first.
+	Changes []Change
+	// Durable asks that a write outlast a crash or a failover before it is reported.
+	Durable bool
+	// Broken lists the claims whose holds the edit breaks. A store that sends notices wakes them too.
+	Broken []string
+
+	// Seen is the record as the Locker last saw it, at SeenAt. At first both are zero.
+	Seen   Record
+	SeenAt time.Time
+}
+
+// A Change removes one entry, or extends it, or adds it at the end.
+type Change struct {
+	// Entry is the new entry. A removal has only the ID, and a Deadline if the entry must still have that one.
+	Entry
+	// JoinUntil allows a missing entry to be added, while it is later than the clock and than the record's KeepUntil.
+	JoinUntil int64
+	// Wait allows the entry to be added even if it does not hold then.
+	Wait bool
+}
+
+// Removes reports whether the change is a removal.
+func (c Change) Removes() bool { return c.Metadata == "" }
+
+// Grant reports whether the change needs a sequence if its entry is first.
+func (c Change) Grant() bool { return c.JoinUntil != 0 && !c.Mode.Shared }
+
+// Match is the start of the line that the change concerns, with the newline before it.
+func (c Change) Match() string {
+	if c.Removes() && c.Deadline != 0 {
+		return "\n" + c.ID + " " + strconv.FormatInt(c.Deadline, 10) + " "
+	}
+	return "\n" + c.ID + " "
+}
+
+// An Admission is the rule for adding an entry, in a form that SQL can check without parsing the
+// record: Like must occur as often as Each does, and fewer times than Limit.
+type Admission struct {
+	Each, Like string
+	Limit      int
+}
+
+// Admission returns the change's rule. A quote cannot stand bare in a label, so only real fields match.
+func (c Change) Admission() Admission {
+	rule := Admission{Each: "\n", Like: " " + turn.Tag(c.Mode) + ` {"v":`, Limit: math.MaxInt32}
+	switch {
+	case c.Wait && c.Mode.Permits > 0:
+		rule.Each = `,"permits":`
+	case c.Wait:
+		rule.Like = rule.Each
+	case !c.Mode.Shared:
+		rule.Limit = 1
+	case c.Mode.Permits > 0:
+		rule.Limit = c.Mode.Permits
+	}
+	return rule
+}
+
+// A Result is a record after an edit.
+type Result struct {
+	// Value is empty if the record is no longer needed.
+	Value string
+	// Written reports that Value must be stored, even if it says nothing new.
+	Written bool
+	Found   []bool
+	// Held reports that one of the changes is a holder's, and Grant that it needs a sequence.
+	Held, Grant bool
+	// Woken lists the other entries whose turn has come.
+	Woken []Entry
+}
+
+// Apply defines what an edit does to a value at the time now. The SQL backends do the same in SQL.
+func (e Edit) Apply(value string, now int64) Result {
+	result := Result{Value: value, Found: make([]bool, len(e.Changes))}
+	q, err := decode(e.Key, value)
+	if err != nil {
+		return result
+	}
+	notified := map[string]bool{} // claims that need no wake-up
+	for _, entry := range q.entries[:q.holders()] {
+		notified[entry.ID] = true
+	}
+	changed := e.KeepUntil > q.keepUntil
+	q.keepUntil = max(q.keepUntil, e.KeepUntil)
+	for i, c := range e.Changes {
+		place := q.place(c.ID)
+		result.Found[i] = place >= 0 && (!c.Removes() || c.Deadline == 0 || c.Deadline == q.entries[place].Deadline)
+		switch {
+		case result.Found[i] && c.Removes():
+			q.entries = slices.Delete(q.entries, place, place+1)
+		case result.Found[i]:
+			// An expired entry stays expired. A deadline never falls, because the holder may rely on it.
+			if old := q.entries[place].Deadline; now < old && old < c.Deadline {
+				q.entries[place] = c.Entry
+			}
+		case c.JoinUntil > max(now, q.keepUntil) && q.admits(c):
+			q.entries = append(q.entries, c.Entry)
+		default:
+			continue
+		}
+		changed = true
+	}
+	if q.unused(now) {
+		result.Value, result.Written = "", value != ""
+	} else if changed {
+		result.Value, result.Written = q.encode(), true
+	}
+	for _, entry := range q.entries[:q.holders()] {
+		own := slices.IndexFunc(e.Changes, func(c Change) bool { return c.ID == entry.ID && !c.Removes() })
+		if own >= 0 {
+			result.Held, result.Grant = true, e.Changes[own].Grant()
+		} else if !notified[entry.ID] {
+			result.Woken = append(result.Woken, entry)
+		}
+	}
+	return result
+}
+
+func (q queue) admits(c Change) bool {
+	blocked, err := q.blocks(c.Mode)
+	return err == nil && (c.Wait || !blocked)
+}

@@ -1,0 +1,97 @@
+package pglock
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync/atomic"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+
+	"github.com/distlock/distlock/driver"
+)
+
+const (
+	probeInterval = 250 * time.Millisecond
+	// unreplicatedKey marks a connection on which a commit has stopped waiting for the standby.
+	unreplicatedKey = "distlock.unreplicated"
+
+	// awaitsStandby looks for a commit like this Locker's that has been waiting for $1 microseconds or more.
+	awaitsStandby = `SELECT EXISTS (SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep'
+		AND application_name = current_setting('application_name') AND query_start <= now() - $1::bigint * interval '1 us')`
+)
+
+var (
+	errStandbyAway  = fmt.Errorf("%w: commits are waiting for the synchronous standby", driver.ErrUnavailable)
+	errUnreplicated = fmt.Errorf("%w: a commit was cancelled before the synchronous standby had it", driver.ErrUnavailable)
+)
+
+// A commitWatch keeps the auxiliary pool from filling the server while the synchronous standby is away.
+//
+// A backend that waits for the standby does not notice that its client has left. So after a commit
+// has been abandoned, new connections are made one at a time, and are closed while such a backend
+// still waits. They take the place of the connection that listens.
+type commitWatch struct {
+	abandoned     atomic.Pointer[time.Time] // nil once no abandoned commit waits
+	stopListening atomic.Pointer[context.CancelFunc]
+	probing       chan struct{}
+}
+
+// committing is onAuxiliary for a request that may wait for the standby.
+func (s *store) committing(ctx context.Context, use func(*pgx.Conn) error) error {
+	return s.onAuxiliary(ctx, func(conn *pgx.Conn) error {
+		err := use(conn)
+		if err != nil && ctx.Err() != nil && conn.IsClosed() {
+			s.commits.abandoned.Store(new(time.Now()))
+			if stop := s.commits.stopListening.Load(); stop != nil {
+				(*stop)()
+			}
+		}
+		return err
+	})
+}
+
+// beginProbe must come before a connection is acquired, and end after.
+func (w *commitWatch) beginProbe(ctx context.Context) (end func(error), err error) {
+	if w.abandoned.Load() == nil {
+		return func(error) {}, nil
+	}
+	select {
+	case w.probing <- struct{}{}:
+	case <-ctx.Done():
+		return nil, ctx.Err()
+	}
+	return func(err error) {
+		if errors.Is(err, errStandbyAway) {
+			time.AfterFunc(probeInterval, func() { <-w.probing })
+		} else {
+			<-w.probing
+		}
+	}, nil
+}
+
+// check refuses a new connection while an abandoned commit may be waiting.
+func (w *commitWatch) check(ctx context.Context, conn *pgx.Conn) error {
+	abandoned := w.abandoned.Load()
+	if abandoned == nil {
+		return nil
+	}
+	var waits bool
+	if err := conn.QueryRow(ctx, awaitsStandby, time.Since(*abandoned).Microseconds()).Scan(&waits); err != nil {
+		return err
+	} else if waits {
+		return errStandbyAway
+	}
+	w.abandoned.CompareAndSwap(abandoned, nil)
+	return nil
+}
+
+// noteCancelledCommit catches the only sign of a wait for the standby that was cancelled, which is a warning.
+// A statement_timeout can do that to a commit inside a procedure.
+func noteCancelledCommit(conn *pgconn.PgConn, notice *pgconn.Notice) {
+	if notice.Routine == "SyncRepWaitForLSN" {
+		conn.CustomData()[unreplicatedKey] = true
+	}
+}
