@@ -61,7 +61,7 @@ func (s *scope) close() {
 
 // requests reads the server's own counter. Postgres counts transactions, as each backend exits.
 func (s store) requests(t testing.TB, server *testserver.Server) (count int) {
-	if s.name == "MySQL" {
+	if strings.HasPrefix(s.name, "MySQL") {
 		db := testserver.MySQLDB(t, server)
 		defer func() { _ = db.Close() }()
 		locktest.Must(t, db.QueryRow("SHOW GLOBAL STATUS LIKE 'Questions'").Scan(new(string), &count))

@@ -1,6 +1,8 @@
 package mysqllock_test
 
 import (
+	"errors"
+	"strings"
 	"testing"
 
 	"github.com/distlock/distlock"
@@ -13,10 +15,7 @@ func TestLeaseMode(t *testing.T) {
 	t.Parallel()
 	server := testserver.MySQL(t)
 	admin, url := testserver.MySQLDB(t, server), testserver.MySQLURL(server.Address)
-	locktest.LeaseMode(t, url, []string{"named", "row"}, func() (tables int) {
-		locktest.Must(t, admin.QueryRow("SELECT COUNT(*) FROM information_schema.tables WHERE table_schema = 'test'").Scan(&tables))
-		return tables
-	}, func(sql string) { locktest.Succeeds(admin.Exec(sql))(t) })
+	locktest.LeaseMode(t, url, admin, "lock_key", "named", "row")
 
 	// With this setting, an insert that meets a row would count as written.
 	t.Run("ClientThatCountsFoundRowsIsExcluded", func(t *testing.T) {
@@ -29,6 +28,23 @@ func TestLeaseMode(t *testing.T) {
 	t.Run("OutlastsACrash", func(t *testing.T) {
 		locktest.OutlastsOutage(t, url+"&mode=lease", func() { server.Kill(); server.Start(); server.AwaitReady() })
 	})
+}
+
+func TestLeaseModeWithSmallPages(t *testing.T) {
+	t.Parallel()
+	url := testserver.MySQLURL(testserver.MySQL(t, "innodb_page_size=8k").Address) + "&mode=lease"
+	name := strings.Repeat("n", 1024)
+	locktest.Cycle(t, locktest.Open(t, url), name)
+	_, err := locktest.Open(t, url, distlock.WithPrefix(strings.Repeat("/", 200))).Mutex(name).TryLock(t.Context())
+	if !errors.Is(err, distlock.ErrInvalidName) {
+		t.Errorf("TryLock with a key of 1,630 bytes: %v", err)
+	}
+}
+
+func TestLongLeaseMode(t *testing.T) {
+	url := testserver.MySQLURL(testserver.MySQL(t).Address) + "&mode=lease"
+	t.Run("LastRelease", func(t *testing.T) { locktest.ExcludesTheLastRelease(t, testserver.Root(), url) })
+	locktest.FleetAt(url).HoldsUnderContention(t)
 }
 
 func TestFleet(t *testing.T) {

@@ -1,10 +1,14 @@
 package pglock_test
 
 import (
+	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 	"time"
+
+	"github.com/jackc/pgx/v5/stdlib"
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/testkit/harness"
@@ -17,11 +21,7 @@ func TestLeaseMode(t *testing.T) {
 	t.Parallel()
 	server := testserver.Postgres(t)
 	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
-	locktest.LeaseMode(t, url, []string{"advisory", "row"},
-		func() int {
-			return int(number(t, admin, "SELECT count(*) FROM pg_class WHERE relname LIKE 'distlock%'"))
-		},
-		func(sql string) { exec(t, admin, sql) })
+	locktest.LeaseMode(t, url, stdlib.OpenDBFromPool(admin), "key", "advisory", "row")
 
 	t.Run("StoredFormat", func(t *testing.T) {
 		locker := locktest.Succeeds(pglock.New(t.Context(), admin, pglock.WithLeases(), distlock.WithPrefix("a/b")))(t)
@@ -70,6 +70,32 @@ func TestLeaseMode(t *testing.T) {
 		}
 		locktest.Lasts(t, lease, 3*time.Second)
 	})
+	t.Run("HandoverTakesNoRequestOfTheWaiter", func(t *testing.T) {
+		holder := locktest.Open(t, url+"&mode=lease")
+		next, link := locktest.OpenLinked(t, url+"&mode=lease")
+		lease, waiter := queue(t, holder, next, "handed")
+		link.HoldRequests()
+		locktest.Must(t, lease.Unlock(t.Context()))
+		if token := locktest.Granted(t, waiter, 4*time.Second).Token(); token <= lease.Token() {
+			t.Errorf("token %d came after %d", token, lease.Token())
+		}
+	})
+	// A real queue fills only at 8 GB, so this role finds a pg_notify that fails in the same way.
+	t.Run("FullQueueOfNoticesCostsNoRelease", func(t *testing.T) {
+		exec(t, admin, `CREATE SCHEMA noisy; CREATE FUNCTION noisy.pg_notify(text, text) RETURNS void LANGUAGE plpgsql
+			AS $$ BEGIN RAISE program_limit_exceeded USING MESSAGE = 'too many notifications in the NOTIFY queue'; END $$`)
+		holder := locktest.Open(t, url+"&mode=lease&search_path=public,noisy,pg_catalog")
+		lease, waiter := queue(t, holder, locktest.Open(t, url+"&mode=lease&ttl=3s"), "unheard")
+		locktest.Must(t, lease.Unlock(t.Context()))
+		locktest.Granted(t, waiter, 10*time.Second)
+	})
+	t.Run("AdviceIsEnoughIfPublicMayExecuteNothing", func(t *testing.T) {
+		exec(t, admin, `CREATE ROLE app LOGIN PASSWORD '`+locktest.Secret+`'; DROP PROCEDURE distlock_edit_leases;
+			ALTER DEFAULT PRIVILEGES REVOKE EXECUTE ON ROUTINES FROM PUBLIC`)
+		limited := strings.Replace(url, "postgres@", "app:"+locktest.Secret+"@", 1) + "&mode=lease"
+		followAdvice(t, admin, limited)
+		locktest.Cycle(t, locktest.Open(t, limited), "advised")
+	})
 	t.Run("OneConnectionIsEnough", func(t *testing.T) {
 		var conns locktest.Conns
 		locker := locktest.Open(t, url+"&mode=lease&max_conns=1", conns.Option)
@@ -79,6 +105,47 @@ func TestLeaseMode(t *testing.T) {
 			t.Errorf("%d connections, %+v", peak, locker.Guarantees())
 		}
 	})
+}
+
+// queue has holder take a lock, and next wait for it.
+func queue(t *testing.T, holder, next *distlock.Locker, name string) (*distlock.Lease, <-chan locktest.Outcome) {
+	lease, waiter := locktest.Lock(t, holder, name), locktest.Start(t.Context(), next, name)
+	locktest.Eventually(t, "the waiter has queued", func() bool { return len(inspect(t, holder, name).Waiters) == 1 })
+	return lease, waiter
+}
+
+func TestLongLeaseMode(t *testing.T) {
+	url := testserver.PostgresURL(testserver.Postgres(t, "max_connections=700").Address) + "&mode=lease"
+	t.Run("LastRelease", func(t *testing.T) { locktest.ExcludesTheLastRelease(t, testserver.Root(), url) })
+	locktest.FleetAt(url).HoldsUnderContention(t)
+}
+
+func TestHandedLeaseOutlastsACrashThatUndoesTheRelease(t *testing.T) {
+	t.Parallel()
+	server := testserver.Postgres(t, "wal_writer_delay=10s") // so the release is not written before the crash
+	url := testserver.PostgresURL(server.Address) + "&mode=lease"
+	holder := locktest.Open(t, url)
+	next, link := locktest.OpenLinked(t, url)
+	lease, waiter := queue(t, holder, next, "job")
+	link.HoldRequests()
+	locktest.Must(t, lease.Unlock(t.Context()))
+	handed := locktest.Granted(t, waiter, 4*time.Second)
+	server.Kill()
+	link.Cut()
+	server.Start()
+	server.AwaitReady()
+	operator := locktest.Open(t, url)
+	t.Logf("the crash has brought back %d entries", len(inspect(t, operator, "job").Waiters))
+	locktest.Refused(t, operator, "job")
+	link.Heal()
+	locktest.Eventually(t, "the handed hold is the only claim", func() bool {
+		line := inspect(t, operator, "job")
+		return len(line.Waiters) == 0 && len(line.Holders) == 1 && line.Holders[0].Token == handed.Token()
+	})
+	locktest.Must(t, handed.Unlock(t.Context()))
+	if token := locktest.Cycle(t, operator, "job"); token <= handed.Token() {
+		t.Errorf("token %d came after %d", token, handed.Token())
+	}
 }
 
 func TestLeaseOutlastsACrashAndAFailover(t *testing.T) {
@@ -93,16 +160,32 @@ func TestLeaseOutlastsACrashAndAFailover(t *testing.T) {
 	})
 }
 
-func TestLeaseIsNotGrantedBeforeTheSynchronousStandbyHasIt(t *testing.T) {
+func TestLeaseModeWhileTheSynchronousStandbyIsAway(t *testing.T) {
 	t.Parallel()
 	primary := testserver.PostgresPrimary(t)
-	standby := testserver.PostgresStandby(t, primary)
-	locker := locktest.Open(t, testserver.PostgresURL(primary.Address)+"&mode=lease&synchronous_commit=off&statement_timeout=200")
-	locktest.Cycle(t, locker, "job")
+	standby, admin := testserver.PostgresStandby(t, primary), testserver.PostgresPool(t, primary)
+	url := testserver.PostgresURL(primary.Address) + "&mode=lease&ttl=2s&synchronous_commit=off"
+	lockers := []*distlock.Locker{locktest.Open(t, url+"&prefix=counted"), locktest.Open(t, url+"&statement_timeout=200")}
+	var waiters []<-chan locktest.Outcome
+	for _, locker := range lockers {
+		locktest.Lock(t, locker, "renewed")
+	}
 	standby.Freeze()
-	if _, err := locker.Mutex("job", distlock.WithWait(time.Second)).Lock(t.Context()); err == nil {
-		t.Error("the lock was granted")
+	for i := range 60 { // a new name every tenth of a second, since no locked row keeps its commit from waiting
+		waiters = append(waiters, locktest.Start(t.Context(), lockers[0], fmt.Sprint(i)))
+		if _, err := lockers[1].Mutex(fmt.Sprint(i/10), distlock.WithWait(100*time.Millisecond)).Lock(t.Context()); err == nil {
+			t.Fatal("a lock was granted")
+		}
+		if backends := number(t, admin, `SELECT count(*) FROM pg_stat_activity WHERE application_name = 'distlock-lease:counted'`); backends > 3 {
+			t.Fatalf("the Locker has %d backends", backends)
+		}
+	}
+	if slices.ContainsFunc(waiters, func(waiter <-chan locktest.Outcome) bool { return len(waiter) > 0 }) {
+		t.Fatal("a waiter has stopped waiting")
 	}
 	standby.Thaw()
-	locktest.Cycle(t, locker, "job")
+	for _, waiter := range waiters {
+		locktest.Granted(t, waiter, locktest.Timeout)
+	}
+	locktest.Cycle(t, lockers[1], "0")
 }

@@ -82,6 +82,9 @@ func (d *Driver) runInBackground(steps []*step) {
 	d.run(ctx, steps)
 }
 
+// Store returns what the driver was made with.
+func (d *Driver) Store() Store { return d.store }
+
 // Info implements [driver.Driver].
 func (d *Driver) Info() driver.Info {
 	return driver.Info{TTL: d.config.TTL, Inspector: d, Guarantees: driver.Guarantees{

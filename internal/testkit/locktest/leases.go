@@ -2,6 +2,8 @@ package locktest
 
 import (
 	"context"
+	"database/sql"
+	"errors"
 	"fmt"
 	"strings"
 	"sync"
@@ -15,17 +17,20 @@ import (
 
 const mixedModes = "DO NOT EXCLUDE EACH OTHER"
 
-// LeaseMode checks what lease mode adds to the conformance suite on both SQL servers. url
-// names no mode and a database with no tables. countTables counts them, and exec runs a statement.
-func LeaseMode(t *testing.T, url string, otherModes []string, countTables func() int, exec func(string)) {
+// LeaseMode checks what lease mode adds to the conformance suite on both SQL servers. url names
+// no mode, and the database of admin, which has no tables. keyColumn is the key of distlock_leases.
+func LeaseMode(t *testing.T, url string, admin *sql.DB, keyColumn string, otherModes ...string) {
 	leases := url + "&mode=lease"
+	exec := func(statement string) { Succeeds(admin.Exec(statement))(t) }
 	t.Run("InspectionCreatesNothing", func(t *testing.T) {
 		operator := Open(t, leases, inspectonly.Option)
 		line := Succeeds(operator.Inspect(t.Context(), "job"))(t)
 		for line, err := range operator.List(t.Context(), "") {
 			t.Errorf("%+v, %v", line, err)
 		}
-		if tables := countTables(); tables != 0 || len(line.Holders) != 0 {
+		var tables int
+		Must(t, admin.QueryRow(`SELECT COUNT(*) FROM information_schema.tables WHERE table_name LIKE 'distlock%'`).Scan(&tables))
+		if tables != 0 || len(line.Holders) != 0 {
 			t.Errorf("%d tables, %+v", tables, line)
 		}
 	})
@@ -99,6 +104,36 @@ func LeaseMode(t *testing.T, url string, otherModes []string, countTables func()
 		}
 		if _, peak := conns.Count(); peak > 6 {
 			t.Errorf("%d connections were open at once", peak)
+		}
+	})
+	t.Run("ServerEditsAsDefined", func(t *testing.T) { editsAsDefined(t, Open(t, leases)) })
+	t.Run("LockedRowsCostOnlyTheirNames", func(t *testing.T) {
+		const ttl = 3 * time.Second
+		holder, other := Open(t, leases, distlock.WithTTL(ttl)), Open(t, leases, distlock.WithTTL(ttl))
+		cutOff, link := OpenLinked(t, leases, distlock.WithTTL(ttl))
+		var kept, stuck []*distlock.Lease
+		tx := Succeeds(admin.Begin())(t)
+		defer func() { _ = tx.Rollback() }()
+		for i := range 5 { // the names alternate in a batch
+			kept, stuck = append(kept, Lock(t, holder, fmt.Sprint(i))), append(stuck, Lock(t, holder, fmt.Sprint(i, "-stuck")))
+			Succeeds(tx.Exec(fmt.Sprintf(`DELETE FROM distlock_leases WHERE %s = 'distlock/lock/%d-stuck'`, keyColumn, i)))(t)
+		}
+		// This client sends a batch with names of both kinds, and then hears nothing more.
+		link.Delay(100 * time.Millisecond)
+		link.DropReplies()
+		for _, name := range []string{"0", "1", "1-stuck", "2", "2-stuck"} {
+			Start(t.Context(), cutOff, name)
+		}
+		if _, err := other.Mutex("0-stuck").TryLock(t.Context()); !errors.Is(err, distlock.ErrUnavailable) {
+			t.Errorf("TryLock of a locked row: %v", err)
+		}
+		for stuck[0].Context().Err() == nil {
+			Must(t, Succeeds(holder.Mutex("free").TryLock(t.Context()))(t).Unlock(t.Context()))
+			Lasts(t, kept[0], ttl/30)
+		}
+		Lasts(t, kept[0], ttl/2)
+		for _, lease := range kept {
+			Must(t, lease.Unlock(t.Context()))
 		}
 	})
 	t.Run("DamagedRowFailsAlone", func(t *testing.T) {

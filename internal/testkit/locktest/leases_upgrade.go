@@ -1,0 +1,110 @@
+package locktest
+
+import (
+	"bufio"
+	"cmp"
+	_ "embed"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"testing"
+)
+
+const lastRelease = "854c7f8988b47125c253c3c013d87e8fad1ef5b6"
+
+//go:embed testdata/contender.go
+var contenderSource []byte
+
+// A hold is one line of a contender's output. Its kind is 0 for a writer, 1 for a reader and 2 for one of two permits.
+type hold struct {
+	release, kind        int
+	token, entered, left int64
+}
+
+// ExcludesTheLastRelease has one program, built at the last release and from the tree at root, contend with itself.
+func ExcludesTheLastRelease(t *testing.T, root, url string) {
+	run := func(dir, program string, arguments ...string) {
+		command := exec.Command(program, arguments...)
+		command.Dir = dir
+		if output, err := command.CombinedOutput(); err != nil {
+			t.Fatalf("%s: %v\n%s", command, err, output)
+		}
+	}
+	dir := t.TempDir()
+	source := filepath.Join(dir, "contender.go")
+	run(root, "git", "archive", "--prefix", "old/", "--output", filepath.Join(dir, "old.tar"), lastRelease)
+	run(dir, "tar", "-xf", "old.tar")
+	Must(t, os.WriteFile(source, contenderSource, 0o600))
+	programs := []string{filepath.Join(dir, "earlier"), filepath.Join(dir, "current")}
+	run(filepath.Join(dir, "old"), "go", "build", "-race", "-o", programs[0], source)
+	run(root, "go", "build", "-race", "-o", programs[1], source)
+
+	var (
+		mu      sync.Mutex // guards holds and counts
+		holds   []hold
+		counts  [2][3]int
+		running sync.WaitGroup
+		stops   []func() error
+	)
+	t.Cleanup(running.Wait)
+	for release, program := range programs {
+		var complaints strings.Builder
+		command := exec.CommandContext(t.Context(), program, url)
+		command.Stderr = &complaints
+		stops = append(stops, Succeeds(command.StdinPipe())(t).Close)
+		lines := bufio.NewScanner(Succeeds(command.StdoutPipe())(t))
+		Must(t, command.Start())
+		running.Go(func() {
+			for h := (hold{release: release}); lines.Scan(); {
+				if _, err := fmt.Sscan(lines.Text(), &h.kind, &h.token, &h.entered, &h.left); err != nil {
+					t.Error(err)
+				}
+				mu.Lock()
+				holds = append(holds, h)
+				counts[release][h.kind]++
+				mu.Unlock()
+			}
+			if err := command.Wait(); err != nil {
+				t.Errorf("%s: %v\n%s", program, err, &complaints)
+			}
+		})
+		// The last release has made the tables by the time that the current one starts.
+		Eventually(t, "the program holds in every way", func() bool {
+			mu.Lock()
+			defer mu.Unlock()
+			return slices.Min(counts[release][:]) >= 1+100*release
+		})
+	}
+	for _, stop := range stops {
+		Must(t, stop())
+	}
+	running.Wait()
+	checkHolds(t, holds)
+}
+
+func checkHolds(t *testing.T, holds []hold) {
+	slices.SortFunc(holds, func(a, b hold) int { return cmp.Compare(a.entered, b.entered) })
+	var (
+		inside    []hold
+		token     int64
+		handovers [3]int // from one release to the other, by the kind of the later hold
+	)
+	for i, h := range holds {
+		inside = slices.DeleteFunc(inside, func(other hold) bool { return other.left <= h.entered })
+		if len(inside) > 0 && (h.kind == 0 || h.kind != inside[0].kind || h.kind == 2 && len(inside) > 1) {
+			t.Fatalf("%+v held together with %+v", h, inside)
+		} else if h.kind == 0 && h.token <= token {
+			t.Fatalf("%+v came after the token %d", h, token)
+		} else if i > 0 && holds[i-1].release != h.release {
+			handovers[h.kind]++
+		}
+		inside, token = append(inside, h), max(token, h.token)
+	}
+	if t.Logf("%d holds; the releases alternated %v times", len(holds), handovers); slices.Min(handovers[:]) < 10 {
+		t.Fail()
+	}
+}
