@@ -41,6 +41,7 @@ const (
 	cancelled        = "57014"
 	outOfMemory      = "53200"
 	notPermitted     = "42501"
+	limitExceeded    = "54000"
 	noSuchTable      = "42P01"
 	readOnly         = "25006"
 	divisionByZero   = "22012"
@@ -93,7 +94,6 @@ var errorTable = []struct {
 	{state: "25", kind: driver.ErrUnavailable},                                  // read-only, or the transaction timed out
 	{state: "40", kind: driver.ErrUnavailable},                                  // a conflict with another transaction
 	{state: "53", kind: driver.ErrUnavailable},                                  // out of connections or disk space
-	{state: "54000", text: "NOTIFY", kind: driver.ErrUnavailable},               // its queue is full; the edit has committed, and its repeat wakes nobody
 	{state: "55", kind: driver.ErrUnavailable},                                  // an object is locked, or was replaced
 	{state: "57", kind: driver.ErrUnavailable},                                  // cancelled, starting up or shutting down
 	{state: "58", kind: driver.ErrUnavailable},                                  // an I/O error

@@ -22,7 +22,7 @@ const (
 	readLeases = fromLeases + `key = ANY($1::bytea[])) AS leases ON true`
 	listLeases = fromLeases + `key >= $1::bytea AND key < $2::bytea ORDER BY key LIMIT $3::int) AS leases ON true`
 	editLeases = `CALL distlock_edit_leases($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17,
-		NULL, NULL, NULL, NULL)`
+		$18, NULL, NULL, NULL, NULL)`
 	emptyLeases = `WITH distlock_leases (key, version, value) AS (SELECT ''::bytea, 0::bigint, ''::bytea WHERE false) `
 )
 
@@ -68,7 +68,10 @@ func (l *leaseStore) query(ctx context.Context, sql string, arguments ...any) (r
 func (l *leaseStore) Edit(ctx context.Context, edits []leases.Edit) (reply leases.Reply, err error) {
 	err = l.store.committing(ctx, func(conn *pgx.Conn) (err error) {
 		if err = l.setUp(ctx, conn); err == nil {
-			reply, err = l.edit(ctx, conn, edits)
+			reply, err = l.edit(ctx, conn, edits, true)
+		}
+		if sqlState(err) == limitExceeded { // the queue of NOTIFY is full, so waiters are left to their heartbeats
+			reply, err = l.edit(ctx, conn, edits, false)
 		}
 		switch state := sqlState(err); {
 		case state == readOnly:
@@ -85,7 +88,7 @@ func (l *leaseStore) Edit(ctx context.Context, edits []leases.Edit) (reply lease
 }
 
 // edit makes one call, which commits before it answers. So a client that is frozen or cut off never leaves a row locked.
-func (l *leaseStore) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Edit) (leases.Reply, error) {
+func (l *leaseStore) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Edit, notifies bool) (leases.Reply, error) {
 	var (
 		keys, matches, lines   [][]byte
 		keepUntils, joinUntils []int64
@@ -117,7 +120,7 @@ func (l *leaseStore) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Ed
 		mode = pgx.QueryExecModeCacheDescribe
 	}
 	err := conn.QueryRow(ctx, editLeases, mode, keys, keepUntils, lastChanges, matches, lines, joinUntils, eaches, likes,
-		limits, broken, []byte(leases.NewHeader()), 1+rand.Int64N(math.MaxInt64), durable,
+		limits, broken, []byte(leases.NewHeader()), 1+rand.Int64N(math.MaxInt64), durable, notifies,
 		fmt.Sprint(leases.LockWait(s.config.TTL).Milliseconds()), s.highest.Load()+1, data[ceilingKey], serverOf(conn).start,
 	).Scan(&records, &found, &drawn, &clock)
 	switch {

@@ -1,8 +1,9 @@
 CREATE TABLE IF NOT EXISTS distlock_leases (key bytea PRIMARY KEY, version bigint NOT NULL, value bytea NOT NULL);
+CREATE SEQUENCE IF NOT EXISTS distlock_flush;
 CREATE OR REPLACE PROCEDURE distlock_edit_leases(
 	keys bytea[], keep_untils bigint[], last_changes int[], -- for each edit
 	matches bytea[], lines bytea[], join_untils bigint[], eaches text[], likes text[], limits int[], -- for each change
-	broken text[], header bytea, new_version bigint, durable bool, lock_wait text,
+	broken text[], header bytea, new_version bigint, durable bool, notifies bool, lock_wait text,
 	lowest bigint, ceiling_writer xid, server_start bigint,
 	OUT records bytea[], OUT present bool[], OUT drawn bigint, OUT clock bigint)
 LANGUAGE plpgsql AS $$
@@ -11,7 +12,8 @@ DECLARE
 	stored bytea; edited bytea; state bytea; old_line bytea;
 	keep_until bigint; start int; size int; changed bool; removed bool; written bool := false; draws bool := false;
 	plain text; entry text; mode text; holders text[]; earlier text[]; own bytea[];
-	woken text[] := broken; offers text[] := '{}';
+	woken text[] := broken; -- ids, with the deadline if the claim is handed the lock
+	crowded bool := false; -- a row has more than one entry
 BEGIN
 	IF current_setting('transaction_isolation') <> 'read committed' THEN
 		COMMIT;
@@ -87,6 +89,7 @@ BEGIN
 		records[i] := edited;
 		written := written OR changed;
 		CONTINUE WHEN start = 0;
+		crowded := crowded OR position(newline IN substr(edited, start + 1)) > 0;
 
 		-- An exclusive claim that is first needs a number, if it is trying or if a removal has put it there.
 		entry := encode(substr(edited, start, 100), 'escape');
@@ -96,7 +99,7 @@ BEGIN
 				draws := true;
 			ELSIF removed AND position(state IN stored) <> position(newline IN stored) THEN
 				draws := true;
-				offers := offers || substr(split_part(entry, ' x ', 1), 2);
+				woken := woken || substr(split_part(entry, ' x ', 1), 2);
 			END IF;
 		ELSIF removed THEN -- shared claims are woken if they hold now, and did not before
 			FOREACH state IN ARRAY ARRAY[stored, edited] LOOP
@@ -126,18 +129,25 @@ BEGIN
 		SELECT drawn INTO drawn FROM distlock_live WHERE id = 1 AND drawn BETWEEN lowest AND ceiling AND xmin = ceiling_writer
 			AND (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::bigint = server_start;
 	END IF;
-	clock := extract(epoch FROM clock_timestamp()) * 1000000;
-	plain := set_config('synchronous_commit', CASE WHEN durable AND written THEN 'on' ELSE 'off' END, true)
-		|| set_config('client_min_messages', 'warning', true);
-	COMMIT; -- before the reply, which a frozen client might not take
-
-	-- NOTIFY locks the whole database until its commit, so it has one that does not wait for the disk.
-	IF woken || offers <> '{}' THEN
-		plain := set_config('lock_timeout', '0', true);
-		FOREACH entry IN ARRAY woken || offers LOOP
+	IF notifies THEN
+		FOREACH entry IN ARRAY woken LOOP -- an id may end with the name of its Locker's channel
 			plain := split_part(split_part(entry, ' ', 1), '.', 2);
-			PERFORM pg_notify('distlock_leases' || plain,
+			plain := pg_notify('distlock_leases' || plain,
 				CASE WHEN plain <> '' AND entry LIKE '% %' AND drawn > 0 THEN entry || ' ' || drawn ELSE split_part(entry, ' ', 1) END);
 		END LOOP;
 	END IF;
+	clock := extract(epoch FROM clock_timestamp()) * 1000000;
+
+	-- Other claims must not wait for the disk behind these rows, and NOTIFY locks the whole database until its
+	-- commit. So then a second transaction waits instead. It needs to write something, and setval leaves nothing.
+	IF NOT (durable AND written) OR crowded OR woken <> '{}' THEN
+		plain := set_config('synchronous_commit', 'off', true);
+		COMMIT;
+		IF NOT (durable AND written) THEN
+			RETURN;
+		END IF;
+		plain := set_config('lock_timeout', '0', true) || setval('distlock_flush', 1);
+	END IF;
+	plain := set_config('synchronous_commit', 'on', true) || set_config('client_min_messages', 'warning', true);
+	COMMIT; -- before the reply, which a frozen client might not take
 END $$;

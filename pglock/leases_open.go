@@ -18,6 +18,7 @@ var leasesSQL string
 
 const (
 	grantLeasesSQL = `GRANT SELECT, INSERT, UPDATE, DELETE ON distlock_leases TO the_role;
+GRANT UPDATE ON SEQUENCE distlock_flush TO the_role;
 GRANT EXECUTE ON PROCEDURE distlock_edit_leases TO the_role;`
 	// ceilingKey marks a connection that is set up. Its value is the transaction that wrote the ceiling which it has checked.
 	ceilingKey = "distlock.ceiling"

@@ -23,7 +23,7 @@ type serverInfo struct {
 	version   int
 	pooled    bool // the connection goes through a pooler
 	hasTables bool
-	hasLeases bool // the table and the procedure of lease mode exist
+	hasLeases bool // the objects of lease mode exist
 	// otherSchemas lists the schemas whose tables this connection does not use.
 	// Only the first connection to a server looks for them.
 	otherSchemas string
@@ -48,7 +48,7 @@ func (s *store) preflight(ctx context.Context, conn *pgx.Conn) (server serverInf
 	err = conn.QueryRow(ctx, `SELECT pg_backend_pid(), current_setting('server_version_num')::int, `+serverStart+`,
 		num_nulls(to_regclass('distlock_tokens'), to_regclass('distlock_ceiling'), to_regclass('distlock_live'), to_regclass('distlock_rows'),
 			to_regclass('distlock_results'), to_regclass('distlock_notes')) = 0,
-		num_nulls(to_regclass('distlock_leases'), to_regproc('distlock_edit_leases')) = 0`,
+		num_nulls(to_regclass('distlock_leases'), to_regclass('distlock_flush'), to_regproc('distlock_edit_leases')) = 0`,
 	).Scan(&backend, &server.version, &server.start, &server.hasTables, &server.hasLeases)
 	server.pooled = backend != conn.PgConn().PID()
 	switch {
