@@ -80,6 +80,7 @@ var stages = [][]property{
 	{
 		mutualExclusion, deadlockFreedom, ownerOnlyRelease, renewal, toldFirst, fencing, nothingLeftBehind, fairAndQuiet,
 		promptAndHonest, cleanEnd, names, readers, permits, severalNames, leadership, results, inspection, service, declared,
+		contention,
 	},
 	{raisedTokens}, // alone, because a store may have one counter for all prefixes
 }

@@ -112,7 +112,7 @@ func (p part) answeredLocked(applied bool) {
 // finishLocked judges a step by the record that its edit has left. It
 // leaves the step undone if another attempt, which knows more, can do better.
 func (d *Driver) finishLocked(p part, after *snapshot, sent time.Time) {
-	c, place := p.claim, after.place(p.claim.id)
+	c, place, tick := p.claim, after.place(p.claim.id), d.options.Tick
 	c.written = c.written || place >= 0
 	if p.done {
 		return
@@ -122,7 +122,7 @@ func (d *Driver) finishLocked(p part, after *snapshot, sent time.Time) {
 	if present {
 		// The store read its clock after sent, and that clock was then at most a tick past the reading.
 		own := after.entries[place]
-		c.deadline, c.expires = own.Deadline, sent.Add(min(left(own)-d.options.Tick, d.config.TTL))
+		c.deadline, c.expires = own.Deadline, sent.Add(min(left(own)-tick, d.config.TTL))
 	}
 	switch {
 	case p.action == sweep, p.action == release && (!c.granted || after.record.Found[p.change]):
@@ -143,7 +143,7 @@ func (d *Driver) finishLocked(p part, after *snapshot, sent time.Time) {
 	case present: // nobody announces that an entry has expired, so the claim looks again then
 		first := slices.MinFunc(after.entries[:place], func(a, b Entry) int { return cmp.Compare(a.Deadline, b.Deadline) })
 		c.pace.observe(after.turnsBefore(place))
-		p.endLocked(driver.Status{Recheck: max(left(first), d.options.Tick/4, time.Millisecond)}, nil)
+		p.endLocked(driver.Status{Recheck: max(left(first)-tick, tick/10, time.Millisecond)}, nil)
 	default:
 		if blocked, err := after.blocks(c.mode); err != nil || blocked && !p.wait {
 			p.endLocked(driver.Status{}, err)

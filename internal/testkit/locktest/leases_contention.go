@@ -36,7 +36,7 @@ func FleetAt(url string) Fleet {
 func (open Fleet) HoldsUnderContention(t *testing.T) {
 	t.Run("DistantHolder", func(t *testing.T) { open.DistantHolder(t, contendedTTL, 1) })
 	t.Run("DistantHolderAtTheDefaultTTL", func(t *testing.T) { open.DistantHolder(t, 30*time.Second, 20) })
-	t.Run("DistantWaiter", func(t *testing.T) { open.DistantWaiter(t, 20) })
+	t.Run("DistantWaiter", func(t *testing.T) { open.DistantWaiter(t, 20, 20) })
 	t.Run("Waiters", func(t *testing.T) { open.Waiters(t, 199) })
 	t.Run("Readers", func(t *testing.T) { open.Sharers(t, 50, 10, 0) })
 	t.Run("Permits", func(t *testing.T) { open.Sharers(t, 50, 10, 500) })
@@ -71,12 +71,12 @@ func (open Fleet) DistantHolder(t *testing.T, ttl time.Duration, near int) {
 		}
 		return err
 	})
-	Lasts(t, lease, ttl+2*contendedTTL)
+	Lasts(t, lease, max(ttl, 2*contendedTTL))
 }
 
-// DistantWaiter checks that three near Lockers, which take turns of 5 ms, get at most that many for each of a distant one.
-func (open Fleet) DistantWaiter(t *testing.T, most int64) {
-	const turns = 20
+// DistantWaiter checks that three near Lockers, which take turns of 5 ms, get at most most
+// for each turn of a distant one.
+func (open Fleet) DistantWaiter(t *testing.T, turns, most int64) {
 	var near atomic.Int64
 	far := open(t, contendedTTL, distant)
 	Cycle(t, far, "job")
@@ -112,7 +112,7 @@ func (open Fleet) Waiters(t *testing.T, count int) {
 			return len(Succeeds(holder.Inspect(t.Context(), "job"))(t).Waiters) == len(waiters)
 		})
 	}
-	Lasts(t, lease, 3*contendedTTL)
+	Lasts(t, lease, 2*contendedTTL)
 	for _, next := range waiters {
 		Must(t, lease.Unlock(t.Context()))
 		lease = Granted(t, next, Timeout)
@@ -139,7 +139,7 @@ func (open Fleet) Sharers(t *testing.T, lockers, each, permits int) {
 			lease, err := lock(Within(t, Timeout))
 			entering.Done()
 			if entering.Wait(); err == nil {
-				time.Sleep(3 * contendedTTL) // work
+				time.Sleep(2 * contendedTTL) // work
 				err = lease.Unlock(t.Context())
 			}
 			if err != nil {

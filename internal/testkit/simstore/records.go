@@ -27,7 +27,7 @@ type Records struct {
 	offset      time.Duration
 	records     map[string]cas.Record
 	counter     int64
-	subscribers map[*Link]func(string)
+	subscribers subscribers[string]
 }
 
 // Connector opens the store through link, with the driver of package cas.
@@ -35,11 +35,13 @@ func (s *Records) Connector(link *Link) driver.Connector {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.records == nil {
-		s.records, s.subscribers = map[string]cas.Record{}, map[*Link]func(string){}
+		s.records = map[string]cas.Record{}
 	}
 	client, options := recordClient{s, link}, cas.Options{Tick: s.Tick}
 	if s.Subscriptions > 0 {
-		options.Listen = client.listen
+		options.Listen = func(ctx context.Context, wake func(string)) error {
+			return s.subscribers.listen(ctx, link, s.Subscriptions, wake)
+		}
 	}
 	return func(ctx context.Context, config driver.Config) (driver.Driver, error) {
 		return cas.New(ctx, client, config, options)
@@ -110,9 +112,7 @@ func (c recordClient) writeLocked(w cas.Write) cas.Record {
 		delete(c.records, w.Key)
 	}
 	for _, id := range w.Wake {
-		for link, wake := range c.subscribers {
-			link.notify(func() { wake(id) })
-		}
+		c.subscribers.publish(id)
 	}
 	return cas.Record{Version: record.Version, Written: true, Sequence: c.counter}
 }
@@ -131,21 +131,3 @@ func (c recordClient) List(ctx context.Context, prefix, cursor string) (cas.Repl
 }
 
 func (recordClient) Close(context.Context) error { return nil }
-
-// listen fails after a while, and misses what is written until it is called again.
-func (c recordClient) listen(ctx context.Context, wake func(string)) error {
-	ctx, cancel := context.WithTimeout(ctx, c.Subscriptions)
-	defer cancel()
-	if _, err := c.call(ctx, "listen", func(*cas.Reply) {}); err != nil {
-		return err
-	}
-	c.mu.Lock()
-	c.subscribers[c.link] = wake
-	c.mu.Unlock()
-	wake("")
-	<-ctx.Done()
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	delete(c.subscribers, c.link)
-	return driver.ErrUnavailable
-}
