@@ -22,7 +22,7 @@ const (
 	readLeases = fromLeases + `key = ANY($1::bytea[])) AS leases ON true`
 	listLeases = fromLeases + `key >= $1::bytea AND key < $2::bytea ORDER BY key LIMIT $3::int) AS leases ON true`
 	editLeases = `CALL distlock_edit_leases($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17,
-		$18, NULL, NULL, NULL, NULL)`
+		$18, $19, NULL, NULL, NULL, NULL)`
 	emptyLeases = `WITH distlock_leases (key, version, value) AS (SELECT ''::bytea, 0::bigint, ''::bytea WHERE false) `
 )
 
@@ -109,19 +109,21 @@ func (l *leaseStore) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Ed
 		durable = durable || e.Durable
 	}
 	var (
-		s, data = l.store, conn.PgConn().CustomData()
-		mode    = pgx.QueryExecModeCacheStatement
-		records [][]byte
-		found   []bool
-		drawn   *int64
-		clock   int64
+		s, data  = l.store, conn.PgConn().CustomData()
+		prepared = data[setUpKey].(leaseSetUp)
+		mode     = pgx.QueryExecModeCacheStatement
+		records  [][]byte
+		found    []bool
+		drawn    *int64
+		clock    int64
 	)
 	if serverOf(conn).pooled {
 		mode = pgx.QueryExecModeCacheDescribe
 	}
 	err := conn.QueryRow(ctx, editLeases, mode, keys, keepUntils, lastChanges, matches, lines, joinUntils, eaches, likes,
 		limits, broken, []byte(leases.NewHeader()), 1+rand.Int64N(math.MaxInt64), durable, notifies,
-		fmt.Sprint(leases.LockWait(s.config.TTL).Milliseconds()), s.highest.Load()+1, data[ceilingKey], serverOf(conn).start,
+		fmt.Sprint(leases.LockWait(s.config.TTL).Milliseconds()), prepared.compression,
+		s.highest.Load()+1, prepared.ceilingWriter, serverOf(conn).start,
 	).Scan(&records, &found, &drawn, &clock)
 	switch {
 	case err != nil:

@@ -3,7 +3,7 @@ CREATE SEQUENCE IF NOT EXISTS distlock_flush;
 CREATE OR REPLACE PROCEDURE distlock_edit_leases(
 	keys bytea[], keep_untils bigint[], last_changes int[], -- for each edit
 	matches bytea[], lines bytea[], join_untils bigint[], eaches text[], likes text[], limits int[], -- for each change
-	broken text[], header bytea, new_version bigint, durable bool, notifies bool, lock_wait text,
+	broken text[], header bytea, new_version bigint, durable bool, notifies bool, lock_wait text, compression text,
 	lowest bigint, ceiling_writer xid, server_start bigint,
 	OUT records bytea[], OUT present bool[], OUT drawn bigint, OUT clock bigint)
 LANGUAGE plpgsql AS $$
@@ -19,15 +19,17 @@ BEGIN
 		COMMIT;
 		SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
 	END IF;
-	plain := set_config('lock_timeout', lock_wait, true) || set_config('enable_seqscan', 'off', true);
+	plain := set_config('lock_timeout', lock_wait, true) || set_config('enable_seqscan', 'off', true)
+		|| set_config('default_toast_compression', compression, true);
 	records := array_fill(NULL::bytea, ARRAY[cardinality(keys)]); -- null for a record that is locked
 	present := array_fill(false, ARRAY[last_changes[cardinality(keys)]]);
 
 	FOR i IN 1 .. cardinality(keys) LOOP -- every caller sorts the keys, so none can deadlock
-		IF cardinality(keys) = 1 THEN
-			SELECT value INTO stored FROM distlock_leases WHERE key = keys[i] FOR UPDATE;
+		IF cardinality(keys) = 1 THEN -- each commit wakes all who wait for its row, but only the next in this queue
+			plain := pg_advisory_xact_lock(1818583411, hashtext(encode(keys[i], 'hex')));
+			SELECT value || '' INTO stored FROM distlock_leases WHERE key = keys[i] FOR UPDATE;
 		ELSE
-			SELECT value INTO stored FROM distlock_leases WHERE key = keys[i] FOR UPDATE SKIP LOCKED;
+			SELECT value || '' INTO stored FROM distlock_leases WHERE key = keys[i] FOR UPDATE SKIP LOCKED;
 			IF NOT FOUND THEN
 				CONTINUE WHEN EXISTS (SELECT FROM distlock_leases WHERE key = keys[i]);
 			END IF;

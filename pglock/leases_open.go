@@ -20,8 +20,11 @@ const (
 	grantLeasesSQL = `GRANT SELECT, INSERT, UPDATE, DELETE ON distlock_leases TO the_role;
 GRANT UPDATE ON SEQUENCE distlock_flush TO the_role;
 GRANT EXECUTE ON PROCEDURE distlock_edit_leases TO the_role;`
-	// ceilingKey marks a connection that is set up. Its value is the transaction that wrote the ceiling which it has checked.
-	ceilingKey = "distlock.ceiling"
+	// setUpKey marks a connection that is set up. Its value is a leaseSetUp.
+	setUpKey = "distlock.leases"
+	// With pglz, compressing the record is most of the work for a long queue.
+	fastestCompression = `SELECT CASE WHEN 'lz4' = ANY(enumvals) THEN 'lz4' ELSE setting END
+		FROM pg_settings WHERE name = 'default_toast_compression'`
 
 	// refuseSecondTable stops a role whose search_path differs from getting a table, and so locks, of its own.
 	refuseSecondTable = `DO $$ BEGIN IF to_regclass('distlock_leases') IS NULL AND EXISTS (SELECT FROM pg_class WHERE relname = 'distlock_leases') THEN
@@ -36,6 +39,12 @@ GRANT EXECUTE ON PROCEDURE distlock_edit_leases TO the_role;`
 		ON CONFLICT (key) DO UPDATE SET version = excluded.version`
 	readPresence = `SELECT EXISTS (SELECT FROM distlock_leases WHERE key = $1::bytea AND version > ` + serverMicros + `)`
 )
+
+// A leaseSetUp is what one connection has found.
+type leaseSetUp struct {
+	ceilingWriter uint32 // the transaction that wrote the ceiling which it has checked
+	compression   string
+}
 
 // seesOtherModes finds a Locker in another mode by its connections' name, or by the owner metadata of a live claim.
 var seesOtherModes = withLocks(`SELECT EXISTS (SELECT FROM pg_stat_activity WHERE datname = current_database() AND application_name = $1::text)
@@ -81,7 +90,7 @@ func (s *store) postponesSetUp(server serverInfo) bool {
 // setUp creates what is missing and reserves tokens, once for each connection.
 func (l *leaseStore) setUp(ctx context.Context, conn *pgx.Conn) error {
 	server, data := serverOf(conn), conn.PgConn().CustomData()
-	if data[ceilingKey] != nil {
+	if data[setUpKey] != nil {
 		return nil
 	}
 	var missing string
@@ -96,9 +105,13 @@ func (l *leaseStore) setUp(ctx context.Context, conn *pgx.Conn) error {
 			return err
 		}
 	}
-	_, writtenBy, err := l.store.reserveTokens(ctx, conn)
+	var found leaseSetUp
+	err := conn.QueryRow(ctx, fastestCompression).Scan(&found.compression)
 	if err == nil {
-		data[ceilingKey] = writtenBy
+		_, found.ceilingWriter, err = l.store.reserveTokens(ctx, conn)
+	}
+	if err == nil {
+		data[setUpKey] = found
 	}
 	return err
 }

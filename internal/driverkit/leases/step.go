@@ -133,6 +133,9 @@ func (d *Driver) finishLocked(p part, after *snapshot, sent time.Time) {
 		p.endLocked(driver.Status{}, nil)
 	case present && place < after.holders():
 		c.handed = false
+		if p.action == try && c.mode.Shared {
+			d.alignLocked(c, after)
+		}
 		p.endLocked(driver.Status{Held: true, Expires: c.expires, Sequence: after.record.Sequence}, nil)
 	case present && c.handed:
 		// A crash has undone the release that handed the hold over. Nobody uses the entries that it has brought back.
@@ -147,6 +150,17 @@ func (d *Driver) finishLocked(p part, after *snapshot, sent time.Time) {
 	default:
 		if blocked, err := after.blocks(c.mode); err != nil || blocked && !p.wait {
 			p.endLocked(driver.Status{}, err)
+		}
+	}
+}
+
+// alignLocked counts a new shared hold as no younger than the Locker's others on that name, so that
+// all are renewed in one request. Each request costs the server as much as the record is long.
+func (d *Driver) alignLocked(c *claim, after *snapshot) {
+	for _, e := range after.entries {
+		other := d.claims[e.ID]
+		if other != nil && other.granted && other.expires.Before(c.expires) && time.Until(other.expires) > d.config.TTL*2/3 {
+			c.expires = other.expires
 		}
 	}
 }

@@ -132,7 +132,10 @@ func (open Fleet) Sharers(t *testing.T, lockers, each, permits int) {
 			locks = append(locks, lock)
 		}
 	}
-	var entering, running sync.WaitGroup
+	var (
+		entering, running sync.WaitGroup
+		failed            atomic.Int64
+	)
 	entering.Add(len(locks))
 	for _, lock := range locks {
 		running.Go(func() {
@@ -142,10 +145,11 @@ func (open Fleet) Sharers(t *testing.T, lockers, each, permits int) {
 				time.Sleep(2 * contendedTTL) // work
 				err = lease.Unlock(t.Context())
 			}
-			if err != nil {
+			if err != nil && failed.Add(1) == 1 {
 				t.Error(err)
 			}
 		})
 	}
 	running.Wait()
+	t.Logf("%d of %d failed", failed.Load(), len(locks))
 }

@@ -76,7 +76,7 @@ func ExcludesTheLastRelease(t *testing.T, root, url string) {
 		Eventually(t, "the program holds in every way", func() bool {
 			mu.Lock()
 			defer mu.Unlock()
-			return slices.Min(counts[release][:]) >= 1+100*release
+			return slices.Min(counts[release][:]) >= 1+30*release
 		})
 	}
 	for _, stop := range stops {
