@@ -1,64 +1,57 @@
-{{- /*
-This does what leases.Edit.Apply does. For each edit, @old is the record, or null if it is locked. @new is
-the edited record, or null if it is locked or damaged. @result0, @result1 and so on keep the results until
-after the commit, because a frozen client might not take them. @found has a digit for each change.
+-- These parts make one message, which does what leases.Edit.Apply does. Each statement costs a packet, so there are few.
+--
+-- For each edit, @old is the record, or null if it is locked. @new is the edited record, or null if it is locked or
+-- damaged. @found has a digit for each change. The results wait in variables until after the commit, because
+-- a frozen client might not take them.
+--
+-- An error skips the rest of the message and leaves the transaction open. So only a lone edit, which has
+-- locked nothing yet, waits for a record. Other waits are rare, and the server then allows a second of silence.
 
-An error skips the rest of the message and leaves the transaction open. So only a lone edit, which has
-locked nothing yet, waits for a record. Other waits are rare, and the server then allows a second of silence.
-*/ -}}
-SET wait_timeout = 1, @found = '', @draws = 0, @distlock_sequence = 0;
-START TRANSACTION;
-{{- range $i, $edit := .Edits}}
-	{{- $key := hex .Key}}
-	{{- if eq (len $.Edits) 1}}
-		/*M! SET STATEMENT max_statement_time = {{$.LockWait.Seconds}} FOR */
-		SELECT /*+ MAX_EXECUTION_TIME({{$.LockWait.Milliseconds}}) */ COUNT(*), COALESCE(MAX(value), _binary '{{$.Header}}0')
-		INTO @exists, @old FROM distlock_leases WHERE lock_key = {{$key}} FOR UPDATE;
-	{{- else}}
-		SELECT COUNT(*), COALESCE(MAX(value), _binary '{{$.Header}}0')
-		INTO @exists, @old FROM distlock_leases WHERE lock_key = {{$key}} FOR UPDATE /*M!100600 SKIP LOCKED */ /*!80000 SKIP LOCKED */;
-		SELECT IF(COUNT(*), NULL, @old) INTO @old FROM distlock_leases WHERE NOT @exists AND lock_key = {{$key}};
-	{{- end}}
-	{{- $header := "SUBSTRING_INDEX(@old, X'0a', 1)"}}
-	{{- $keep := printf "CAST(SUBSTRING_INDEX(%s, ' ', -1) AS SIGNED)" $header}}
-	SET @keep = GREATEST({{$keep}}, {{.KeepUntil}}),
-		@new = IF({{$header}} = CONCAT('1 ', SUBSTRING_INDEX(SUBSTRING_INDEX(@old, ' ', 2), ' ', -1), ' ', {{$keep}}), @old, NULL);
-	{{- if .KeepUntil}}
-		SET @new = CONCAT('{{$.Header}}', @keep, SUBSTRING(@new, LENGTH({{$header}}) + 1));
-	{{- end}}
+-- part: begin
+SET ${requirePrimary}, autocommit = 0, wait_timeout = 1, @found = '', @draws = 0, @distlock_sequence = 0, ${absent};
+-- part: absent
+@exists = 0, @keep = 0, @old = _binary '${header}0', @new = _binary '${header}0'
+-- part: wait
+/*M! SET STATEMENT max_statement_time = ${seconds} FOR */ SELECT /*+ MAX_EXECUTION_TIME(${milliseconds}) */ ${record};
+-- part: skip
+SELECT ${record} /*M!100600 SKIP LOCKED */ /*!80000 SKIP LOCKED */;
+SELECT NULL, NULL INTO @old, @new FROM distlock_leases WHERE NOT @exists AND lock_key = ${key};
+-- part: record
+1, ${keep}, value,
+	IF(SUBSTRING_INDEX(value, '\n', 1) = CONCAT('1 ', SUBSTRING(SUBSTRING_INDEX(value, ' ', 2), 3), ' ', ${keep}), value, NULL)
+INTO @exists, @keep, @old, @new FROM distlock_leases WHERE lock_key = ${key} FOR UPDATE
+-- part: keep
+CAST(SUBSTRING_INDEX(SUBSTRING_INDEX(value, '\n', 1), ' ', -1) AS SIGNED)
+-- part: raise
+SET @keep = GREATEST(@keep, ${keepUntil}),
+	@new = CONCAT('${header}', GREATEST(@keep, ${keepUntil}), SUBSTRING(@new, LENGTH(SUBSTRING_INDEX(@new, '\n', 1)) + 1));
 
-	{{- range .Changes}}
-		{{- $match := hex .Match}}
-		{{- $line := printf "CONCAT(%s, SUBSTRING_INDEX(SUBSTRING(@new, LOCATE(%[1]s, @new) + %d), X'0a', 1))" $match (len .Match)}}
-		SET @found = CONCAT(@found, (LOCATE({{$match}}, @new) > 0) IS TRUE), @line = IF(LOCATE({{$match}}, @new), {{$line}}, NULL);
-		SET @new = CASE
-		{{- if .Removes}}
-			WHEN @line IS NOT NULL THEN REPLACE(@new, @line, '')
-		{{- else}}
-			WHEN @line > CONCAT({{$match}}, {{$.Now}} + 1) THEN REPLACE(@new, @line, GREATEST(@line, {{hex .Line}}))
-		{{- end}}
-		{{- if .JoinUntil}}{{$rule := .Admission}}
-			WHEN @line IS NULL AND {{.JoinUntil}} > GREATEST({{$.Now}}, @keep)
-				AND {{template "count" $rule.Like}} = {{template "count" $rule.Each}}
-				AND {{template "count" $rule.Each}} < {{$rule.Limit}} THEN CONCAT(@new, {{hex .Line}})
-		{{- end}}
-			ELSE @new END;
-	{{- end}}
+-- part: remove
+SET @found = CONCAT(@found, LOCATE(${match}, @new) IS TRUE), @new = IF(LOCATE(${match}, @new), REPLACE(@new, ${oldLine}, ''), @new);
+-- part: extend
+SET @found = CONCAT(@found, LOCATE(${match}, @new) IS TRUE), @new = IF(LOCATE(${match}, @new),
+	IF(${oldLine} > CONCAT(${match}, ${now} + 1), REPLACE(@new, ${oldLine}, GREATEST(${oldLine}, ${line})), @new),
+	IF(${joinUntil} > GREATEST(${now}, @keep) AND ${admits}, CONCAT(@new, ${line}), @new));
+-- part: oldLine
+CONCAT(${match}, SUBSTRING_INDEX(SUBSTRING_INDEX(@new, ${match}, -1), '\n', 1))
+-- part: admits
+(LENGTH(@new) - LENGTH(REPLACE(@new, ${like}, ''))) DIV LENGTH(${like})
+	BETWEEN (LENGTH(@new) - LENGTH(REPLACE(@new, ${each}, ''))) DIV LENGTH(${each}) AND ${limit} - 1
 
-	SET @unused = NOT LOCATE(X'0a', @new) AND @keep <= {{$.Now}};
-	INSERT INTO distlock_leases SELECT {{$key}}, {{$.Version}}, @new FROM DUAL
-		WHERE NOT @unused AND (@new <> @old OR LOCATE('1', RIGHT(@found, {{len .Changes}})))
-		ON DUPLICATE KEY UPDATE version = IF(@exists, {{$.Version}}, version), value = IF(@exists, @new, value);
-	SET @result{{$i}} = CASE WHEN @unused THEN '' WHEN NOT @exists AND @new <> @old AND ROW_COUNT() = 0 THEN NULL
-		ELSE COALESCE(@new, @old) END,
-		@draws = @draws {{range .Changes}}{{if .Grant}} OR LOCATE({{hex .Match}}, @new) = NULLIF(LOCATE(X'0a', @new), 0){{end}}{{end}};
-	{{- if or (not .Changes) (index .Changes 0).Removes}}{{/* removals come first */}}
-		DELETE FROM distlock_leases WHERE @unused AND @exists AND lock_key = {{$key}};
-	{{- end}}
-{{- end}}
-{{.Draw}}
-COMMIT;
-{{.Settings}}
-SELECT {{.Now}}, @distlock_sequence, @found{{range $i, $edit := .Edits}}, @result{{$i}}{{end}}
+-- part: write
+INSERT INTO distlock_leases SELECT ${key}, ${version}, @new FROM DUAL
+	WHERE ${needed} AND (@new <> @old OR LOCATE('1', RIGHT(@found, ${changes})))
+	ON DUPLICATE KEY UPDATE version = IF(@exists, ${version}, version), value = IF(@exists, @new, value);
+SET ${result} = CASE WHEN @new IS NULL THEN @old WHEN NOT ${needed} THEN ''
+		WHEN @exists OR ROW_COUNT() > 0 THEN @new END, -- otherwise another client has just made the row
+	@deletes = @exists, @draws = @draws${grants}, ${absent};
+-- part: needed
+(LOCATE('\n', @new) OR @keep > ${now})
+-- part: grant
+ OR LOCATE(${match}, @new) = NULLIF(LOCATE('\n', @new), 0)
+-- part: delete
+DELETE FROM distlock_leases WHERE @deletes AND LENGTH(${result}) = 0 AND lock_key = ${key};
 
-{{- define "count"}}(LENGTH(@new) - LENGTH(REPLACE(@new, {{hex .}}, ''))) DIV {{len .}}{{end}}
+-- part: commit
+SET autocommit = 1, ${idleTimeout};
+SELECT ${now}, @distlock_sequence, @found

@@ -89,9 +89,9 @@ func (l leaseStore) query(ctx context.Context, condition string) (reply leases.R
 	return reply, l.store.adviseOnLeases(err)
 }
 
-// leaseSettings has the server close a connection that the pool should have closed.
-func (s *store) leaseSettings() string {
-	return fmt.Sprintf(`SET SESSION wait_timeout = %d; `, s.idleTimeout/time.Second+2)
+// leaseIdleTimeout has the server close a connection that the pool should have closed.
+func (s *store) leaseIdleTimeout() string {
+	return fmt.Sprintf(`wait_timeout = %d`, s.idleTimeout/time.Second+2)
 }
 
 func (l leaseStore) Close(ctx context.Context) error { return l.store.Close(ctx) }

@@ -39,7 +39,8 @@ const (
 	// requirePrimary ends a script on an old primary, which would otherwise answer
 	// reads and accept an administrator's writes. Plain SQL has no conditional way
 	// to raise an error, so this gives a variable a value that it cannot have.
-	requirePrimary = `SET unique_checks = IF(` + isPrimary + `, 1, 2); `
+	requirePrimary = `SET ` + onlyOnPrimary + `; `
+	onlyOnPrimary  = `unique_checks = IF(` + isPrimary + `, 1, 2)`
 )
 
 // literal returns SQL that means the same bytes in every character set and SQL mode.

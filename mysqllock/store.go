@@ -125,7 +125,7 @@ func (s *store) makePools(client *mysql.Config) error {
 	}
 	conns, pinned := auxConns, pinSettings
 	if s.leases {
-		conns, pinned = s.preflight.connections, pinned+s.leaseSettings()
+		conns, pinned = s.preflight.connections, pinned+`SET `+s.leaseIdleTimeout()+`; `
 	}
 	s.aux.db, s.lockDB = sql.OpenDB(connector{forAux, &s.preflight, pinned}), sql.OpenDB(connector{forLocks, &s.preflight, pinSettings})
 	s.aux.db.SetMaxOpenConns(conns)
