@@ -14,12 +14,12 @@ import (
 func (l leaseStore) Edit(ctx context.Context, edits []leases.Edit) (leases.Reply, error) {
 	s, reply := l.store, leasemode.AllLocked(edits)
 	edits = edits[:fitting(edits, s.preflight.variables().number("max_allowed_packet"))]
-	script := s.editScript(edits)
+	script, rollback := s.editScript(edits)
 	var (
-		micros, sequence int64
-		found            string
-		values           = make([]sql.NullString, len(edits))
-		columns          = []any{&micros, &sequence, &found}
+		began, micros, sequence int64
+		found                   string
+		values                  = make([]sql.NullString, len(edits))
+		columns                 = []any{&began, &micros, &sequence, &found}
 	)
 	for i := range values {
 		columns = append(columns, &values[i])
@@ -29,7 +29,7 @@ func (l leaseStore) Edit(ctx context.Context, edits []leases.Edit) (leases.Reply
 			err := conn.QueryRowContext(ctx, script).Scan(columns...)
 			if isContention(err) {
 				micros = 0
-				_, err = conn.ExecContext(ctx, `ROLLBACK; SET autocommit = 1, `+s.leaseIdleTimeout())
+				_, err = conn.ExecContext(ctx, rollback)
 			}
 			if err != nil {
 				_ = conn.Raw(func(any) error { return sqldriver.ErrBadConn }) // which rolls back
@@ -41,13 +41,14 @@ func (l leaseStore) Edit(ctx context.Context, edits []leases.Edit) (leases.Reply
 		return reply, s.adviseOnLeases(err)
 	}
 	s.recordSequence(sequence)
-	reply.Now = time.UnixMicro(micros)
+	reply.Now, reply.Waited = time.UnixMicro(micros), time.Duration(micros-began)*time.Microsecond
 	for i, e := range edits {
 		record := leases.Record{Value: values[i].String, Sequence: sequence}
 		for _, digit := range found[:len(e.Changes)] {
 			record.Found = append(record.Found, digit == '1')
 		}
-		if found = found[len(e.Changes):]; values[i].Valid {
+		found = found[len(e.Changes):]
+		if values[i].Valid {
 			reply.Records[i] = record
 		}
 	}

@@ -1,46 +1,59 @@
--- These parts make one message, which does what leases.Edit.Apply does. Each statement costs a packet, so there are few.
+-- These parts make one message, which does what leases.Edit.Apply does. Each statement costs a packet.
 --
--- For each edit, @old is the record, or null if it is locked. @new is the edited record, or null if it is locked or
--- damaged. @found has a digit for each change. The results wait in variables until after the commit, because
+-- For each edit, @old is the record if it exists and is not locked. @new is the edited record, or null if it is locked
+-- or damaged. @found has a digit for each change. The results wait in variables until after the commit, because
 -- a frozen client might not take them.
 --
 -- An error skips the rest of the message and leaves the transaction open. So only a lone edit, which has
 -- locked nothing yet, waits for a record. Other waits are rare, and the server then allows a second of silence.
 
 -- part: begin
-SET ${requirePrimary}, autocommit = 0, wait_timeout = 1, @found = '', @draws = 0, @distlock_sequence = 0, ${absent};
+SET ${requirePrimary}, autocommit = 0, wait_timeout = 1,
+	@began = ${now}, @found = '', @draws = 0, @distlock_sequence = 0, ${absent};
 -- part: absent
-@exists = 0, @keep = 0, @old = _binary '${header}0', @new = _binary '${header}0'
+@exists = 0, @keep = 0, @old = NULL, @new = _binary '${header}0'
+-- Lone edits queue on a named lock, which MySQL times in whole seconds. In a long queue for the row
+-- itself, the first would be about to time out whenever its turn came, and little would get done.
 -- part: wait
-/*M! SET STATEMENT max_statement_time = ${seconds} FOR */ SELECT /*+ MAX_EXECUTION_TIME(${milliseconds}) */ ${record};
+SELECT /*+ MAX_EXECUTION_TIME(${queueWait}) */
+	IF(GET_LOCK(${queue}, ${queueWait}e-3 /*!80000 * 0 + 1 */), @new, NULL) INTO @new;
+/*M! SET STATEMENT max_statement_time = ${lockWait}e-3 FOR */ SELECT /*+ MAX_EXECUTION_TIME(${lockWait}) */ ${record};
 -- part: skip
 SELECT ${record} /*M!100600 SKIP LOCKED */ /*!80000 SKIP LOCKED */;
-SELECT NULL, NULL INTO @old, @new FROM distlock_leases WHERE NOT @exists AND lock_key = ${key};
+SELECT NULL INTO @new FROM distlock_leases WHERE NOT @exists AND lock_key = ${key};
 -- part: record
 1, ${keep}, value,
-	IF(SUBSTRING_INDEX(value, '\n', 1) = CONCAT('1 ', SUBSTRING(SUBSTRING_INDEX(value, ' ', 2), 3), ' ', ${keep}), value, NULL)
-INTO @exists, @keep, @old, @new FROM distlock_leases WHERE lock_key = ${key} FOR UPDATE
+	IF(SUBSTRING_INDEX(value, '\n', 1) = CONCAT('1 ', SUBSTRING(SUBSTRING_INDEX(value, ' ', 2), 3), ' ', ${keep}),
+		value, NULL)
+INTO @exists, @keep, @old, @new FROM distlock_leases WHERE @new IS NOT NULL AND lock_key = ${key} FOR UPDATE
 -- part: keep
 CAST(SUBSTRING_INDEX(SUBSTRING_INDEX(value, '\n', 1), ' ', -1) AS SIGNED)
 -- part: raise
 SET @keep = GREATEST(@keep, ${keepUntil}),
 	@new = CONCAT('${header}', GREATEST(@keep, ${keepUntil}), SUBSTRING(@new, LENGTH(SUBSTRING_INDEX(@new, '\n', 1)) + 1));
 
+-- part: find
+SET @at = LOCATE(${match}, @new);
+SET @found = CONCAT(@found, @at IS TRUE), @new =
 -- part: remove
-SET @found = CONCAT(@found, LOCATE(${match}, @new) IS TRUE), @new = IF(LOCATE(${match}, @new), REPLACE(@new, ${oldLine}, ''), @new);
+${find} IF(@at, INSERT(@new, @at, ${length}, ''), @new);
 -- part: extend
-SET @found = CONCAT(@found, LOCATE(${match}, @new) IS TRUE), @new = IF(LOCATE(${match}, @new),
-	IF(${oldLine} > CONCAT(${match}, ${now} + 1), REPLACE(@new, ${oldLine}, GREATEST(${oldLine}, ${line})), @new),
-	IF(${joinUntil} > GREATEST(${now}, @keep) AND ${admits}, CONCAT(@new, ${line}), @new));
--- part: oldLine
-CONCAT(${match}, SUBSTRING_INDEX(SUBSTRING_INDEX(@new, ${match}, -1), '\n', 1))
--- part: admits
-(LENGTH(@new) - LENGTH(REPLACE(@new, ${like}, ''))) DIV LENGTH(${like})
-	BETWEEN (LENGTH(@new) - LENGTH(REPLACE(@new, ${each}, ''))) DIV LENGTH(${each}) AND ${limit} - 1
+${find} CASE
+	WHEN @at = 0 AND ${joinUntil} > GREATEST(${now}, @keep)${rules} THEN CONCAT(@new, ${line})
+	WHEN @at > 0 AND SUBSTRING(@new, @at, ${length}) BETWEEN CONCAT(${match}, ${now} + 1) AND ${line}
+		THEN INSERT(@new, @at, ${length}, ${line})
+	ELSE @new END;
+-- part: length
+LOCATE('\n', CONCAT(@new, '\n'), @at + 1) - @at
+-- A replacement of another length would move the rest of the record each time.
+-- part: onlyLike
+ AND NOT LOCATE(${field}, REPLACE(@new, ${like}, REPEAT('-', LENGTH(${like}))))
+-- part: belowLimit
+ AND LENGTH(SUBSTRING_INDEX(@new, '\n', ${limit})) = LENGTH(@new)
 
 -- part: write
 INSERT INTO distlock_leases SELECT ${key}, ${version}, @new FROM DUAL
-	WHERE ${needed} AND (@new <> @old OR LOCATE('1', RIGHT(@found, ${changes})))
+	WHERE @new IS NOT NULL AND ${needed} AND (NOT @exists OR @new <> @old OR LOCATE('1', RIGHT(@found, ${changes})))
 	ON DUPLICATE KEY UPDATE version = IF(@exists, ${version}, version), value = IF(@exists, @new, value);
 SET ${result} = CASE WHEN @new IS NULL THEN @old WHEN NOT ${needed} THEN ''
 		WHEN @exists OR ROW_COUNT() > 0 THEN @new END, -- otherwise another client has just made the row
@@ -52,6 +65,10 @@ SET ${result} = CASE WHEN @new IS NULL THEN @old WHEN NOT ${needed} THEN ''
 -- part: delete
 DELETE FROM distlock_leases WHERE @deletes AND LENGTH(${result}) = 0 AND lock_key = ${key};
 
+-- part: rollback
+ROLLBACK; ${end}
+-- part: end
+SET @left = RELEASE_LOCK(${queue}), autocommit = 1, ${idleTimeout}
 -- part: commit
-SET autocommit = 1, ${idleTimeout};
-SELECT ${now}, @distlock_sequence, @found
+${end};
+SELECT @began, ${now}, @distlock_sequence, @found

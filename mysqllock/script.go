@@ -36,13 +36,15 @@ func (v scriptValues) expand(name string) string {
 	return os.Expand(editParts[name], v.expand)
 }
 
-// editScript returns the message for edits. Its one row has the time, the sequence, @found, and each record.
-func (s *store) editScript(edits []leases.Edit) string {
-	wait := leases.LockWait(s.config.TTL)
+// editScript returns the message for edits. Its one row has two times, the sequence, @found, and each record.
+// rollback must follow if the message fails.
+func (s *store) editScript(edits []leases.Edit) (message, rollback string) {
 	v := scriptValues{
 		"requirePrimary": onlyOnPrimary, "idleTimeout": s.leaseIdleTimeout(), "now": serverMicros,
 		"header": leases.NewHeader(), "version": fmt.Sprint(1 + rand.Int64N(math.MaxInt64)),
-		"seconds": fmt.Sprint(wait.Seconds()), "milliseconds": fmt.Sprint(wait.Milliseconds()),
+		"lockWait":  fmt.Sprint(leases.LockWait(s.config.TTL).Milliseconds()),
+		"queueWait": fmt.Sprint(edits[0].QueueWait(s.config.TTL).Milliseconds()),
+		"queue":     s.digest("edit", edits[0].Key),
 	}
 	var (
 		script, results strings.Builder
@@ -77,7 +79,7 @@ func (s *store) editScript(edits []leases.Edit) string {
 		script.WriteString(s.drawSequence(`@draws`))
 	}
 	add("commit")
-	return script.String() + results.String()
+	return script.String() + results.String(), v.expand("rollback")
 }
 
 // setChange returns the name of the part that makes the change.
@@ -88,6 +90,12 @@ func (v scriptValues) setChange(c leases.Change) (part string) {
 	}
 	rule := c.Admission()
 	v["line"], v["joinUntil"] = literal(c.Line()), fmt.Sprint(c.JoinUntil)
-	v["each"], v["like"], v["limit"] = literal(rule.Each), literal(rule.Like), strconv.Itoa(rule.Limit)
+	v["field"], v["like"], v["limit"], v["rules"] = literal(rule.Field), literal(rule.Like), strconv.Itoa(rule.Limit), ""
+	if c.JoinUntil != 0 && rule.Field != "" {
+		v["rules"] += v.expand("onlyLike")
+	}
+	if c.JoinUntil != 0 && rule.Limit != 0 {
+		v["rules"] += v.expand("belowLimit")
+	}
 	return "extend"
 }

@@ -12,8 +12,8 @@ import (
 const showVariables = `SHOW VARIABLES WHERE Variable_name IN ('version', 'hostname', 'port', 'read_only', 'innodb_read_only', 'transaction_read_only', 'tx_read_only',
 	'wsrep_on', 'group_replication_group_name', 'group_replication_single_primary_mode', 'group_replication_consistency',
 	'group_replication_unreachable_majority_timeout', 'group_replication_member_expel_timeout',
-	'log_bin', 'binlog_format', 'sync_binlog', 'innodb_flush_log_at_trx_commit', 'max_connections', 'max_allowed_packet', 'lower_case_table_names',
-	'innodb_page_size')`
+	'log_bin', 'binlog_format', 'sync_binlog', 'innodb_flush_log_at_trx_commit', 'max_connections', 'max_allowed_packet',
+	'lower_case_table_names', 'innodb_page_size')`
 
 // variables has a server's settings. It lacks those that the server does not know.
 type variables map[string]string

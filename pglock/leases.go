@@ -22,7 +22,7 @@ const (
 	readLeases = fromLeases + `key = ANY($1::bytea[])) AS leases ON true`
 	listLeases = fromLeases + `key >= $1::bytea AND key < $2::bytea ORDER BY key LIMIT $3::int) AS leases ON true`
 	editLeases = `CALL distlock_edit_leases($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17,
-		$18, $19, NULL, NULL, NULL, NULL)`
+		$18, $19, $20, NULL, NULL, NULL, NULL, NULL)`
 	emptyLeases = `WITH distlock_leases (key, version, value) AS (SELECT ''::bytea, 0::bigint, ''::bytea WHERE false) `
 )
 
@@ -87,20 +87,22 @@ func (l *leaseStore) Edit(ctx context.Context, edits []leases.Edit) (reply lease
 	return reply, adviseOnLeases(err)
 }
 
-// edit makes one call, which commits before it answers. So a client that is frozen or cut off never leaves a row locked.
-func (l *leaseStore) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Edit, notifies bool) (leases.Reply, error) {
+// edit makes one call, which commits before it answers. So a client that is frozen or cut off leaves no row locked.
+func (l *leaseStore) edit(
+	ctx context.Context, conn *pgx.Conn, edits []leases.Edit, notifies bool,
+) (leases.Reply, error) {
 	var (
 		keys, matches, lines   [][]byte
 		keepUntils, joinUntils []int64
 		lastChanges, limits    []int32
-		eaches, likes          []string
+		fields, likes          []string
 		broken                 = []string{}
 		durable, tries         bool
 	)
 	for _, e := range edits {
 		for _, c := range e.Changes {
 			rule := c.Admission()
-			eaches, likes, limits = append(eaches, rule.Each), append(likes, rule.Like), append(limits, int32(rule.Limit))
+			fields, likes, limits = append(fields, rule.Field), append(likes, rule.Like), append(limits, int32(rule.Limit))
 			matches, lines = append(matches, []byte(c.Match())), append(lines, []byte(c.Line()))
 			joinUntils, tries = append(joinUntils, c.JoinUntil), tries || c.Grant()
 		}
@@ -109,22 +111,22 @@ func (l *leaseStore) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Ed
 		durable = durable || e.Durable
 	}
 	var (
-		s, data  = l.store, conn.PgConn().CustomData()
-		prepared = data[setUpKey].(leaseSetUp)
-		mode     = pgx.QueryExecModeCacheStatement
-		records  [][]byte
-		found    []bool
-		drawn    *int64
-		clock    int64
+		s, data       = l.store, conn.PgConn().CustomData()
+		prepared      = data[setUpKey].(leaseSetUp)
+		mode          = pgx.QueryExecModeCacheStatement
+		records       [][]byte
+		found         []bool
+		drawn         *int64
+		clock, waited int64
 	)
 	if serverOf(conn).pooled {
 		mode = pgx.QueryExecModeCacheDescribe
 	}
-	err := conn.QueryRow(ctx, editLeases, mode, keys, keepUntils, lastChanges, matches, lines, joinUntils, eaches, likes,
+	err := conn.QueryRow(ctx, editLeases, mode, keys, keepUntils, lastChanges, matches, lines, joinUntils, fields, likes,
 		limits, broken, []byte(leases.NewHeader()), 1+rand.Int64N(math.MaxInt64), durable, notifies,
-		fmt.Sprint(leases.LockWait(s.config.TTL).Milliseconds()), prepared.compression,
-		s.highest.Load()+1, prepared.ceilingWriter, serverOf(conn).start,
-	).Scan(&records, &found, &drawn, &clock)
+		fmt.Sprint(edits[0].QueueWait(s.config.TTL).Milliseconds()), fmt.Sprint(leases.LockWait(s.config.TTL).Milliseconds()),
+		prepared.compression, s.highest.Load()+1, prepared.ceilingWriter, serverOf(conn).start,
+	).Scan(&records, &found, &drawn, &clock, &waited)
 	switch {
 	case err != nil:
 		return leases.Reply{}, err
@@ -138,10 +140,12 @@ func (l *leaseStore) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Ed
 		drawn = new(int64)
 	}
 	s.recordToken(*drawn)
-	reply := leases.Reply{Now: time.UnixMicro(clock), Records: make([]leases.Record, len(edits))}
+	reply := leases.Reply{Now: time.UnixMicro(clock), Waited: time.Duration(waited) * time.Microsecond}
+	reply.Records = make([]leases.Record, len(edits))
 	for i, e := range edits {
 		reply.Records[i] = leases.Record{Value: string(records[i]), Found: found[:len(e.Changes)], Sequence: *drawn}
-		if found = found[len(e.Changes):]; records[i] == nil {
+		found = found[len(e.Changes):]
+		if records[i] == nil {
 			reply.Records[i].Outcome = leases.Locked
 		}
 	}

@@ -2,11 +2,12 @@ CREATE TABLE IF NOT EXISTS distlock_leases (key bytea PRIMARY KEY, version bigin
 CREATE SEQUENCE IF NOT EXISTS distlock_flush;
 CREATE OR REPLACE PROCEDURE distlock_edit_leases(
 	keys bytea[], keep_untils bigint[], last_changes int[], -- for each edit
-	matches bytea[], lines bytea[], join_untils bigint[], eaches text[], likes text[], limits int[], -- for each change
-	broken text[], header bytea, new_version bigint, durable bool, notifies bool, lock_wait text, compression text,
+	matches bytea[], lines bytea[], join_untils bigint[], fields text[], likes text[], limits int[], -- for each change
+	broken text[], header bytea, new_version bigint, durable bool, notifies bool, queue_wait text, lock_wait text, compression text,
 	lowest bigint, ceiling_writer xid, server_start bigint,
-	OUT records bytea[], OUT present bool[], OUT drawn bigint, OUT clock bigint)
+	OUT records bytea[], OUT present bool[], OUT drawn bigint, OUT clock bigint, OUT waited bigint)
 LANGUAGE plpgsql AS $$
+-- This does what leases.Edit.Apply does. It assigns results to plain instead of using PERFORM, which is slower.
 DECLARE
 	newline CONSTANT bytea := decode('0a', 'hex');
 	stored bytea; edited bytea; state bytea; old_line bytea;
@@ -26,8 +27,10 @@ BEGIN
 
 	FOR i IN 1 .. cardinality(keys) LOOP -- every caller sorts the keys, so none can deadlock
 		IF cardinality(keys) = 1 THEN -- each commit wakes all who wait for its row, but only the next in this queue
-			plain := pg_advisory_xact_lock(1818583411, hashtext(encode(keys[i], 'hex')));
-			SELECT value || '' INTO stored FROM distlock_leases WHERE key = keys[i] FOR UPDATE;
+			plain := set_config('lock_timeout', queue_wait, true)
+				|| pg_advisory_xact_lock(1818583411, hashtext(encode(keys[i], 'hex')))
+				|| set_config('lock_timeout', lock_wait, true);
+			SELECT value || '' INTO stored FROM distlock_leases WHERE key = keys[i] FOR UPDATE; -- || decompresses it once
 		ELSE
 			SELECT value || '' INTO stored FROM distlock_leases WHERE key = keys[i] FOR UPDATE SKIP LOCKED;
 			IF NOT FOUND THEN
@@ -62,9 +65,8 @@ BEGIN
 					edited := overlay(edited PLACING lines[c] FROM start FOR length(old_line));
 				END IF;
 			ELSIF join_untils[c] > greatest(clock, keep_until) THEN
-				plain := encode(edited, 'escape');
-				size := (octet_length(plain) - octet_length(replace(plain, likes[c], ''))) / length(likes[c]);
-				IF size < limits[c] AND octet_length(replace(plain, eaches[c], '')) + size * length(eaches[c]) = octet_length(plain) THEN
+				IF (fields[c] = '' OR strpos(replace(encode(edited, 'escape'), likes[c], ''), fields[c]) = 0)
+					AND (limits[c] = 0 OR cardinality(string_to_array(encode(edited, 'escape'), chr(10))) <= limits[c]) THEN
 					edited := edited || lines[c];
 					changed := true;
 				END IF;
@@ -134,11 +136,12 @@ BEGIN
 	IF notifies THEN
 		FOREACH entry IN ARRAY woken LOOP -- an id may end with the name of its Locker's channel
 			plain := split_part(split_part(entry, ' ', 1), '.', 2);
-			plain := pg_notify('distlock_leases' || plain,
-				CASE WHEN plain <> '' AND entry LIKE '% %' AND drawn > 0 THEN entry || ' ' || drawn ELSE split_part(entry, ' ', 1) END);
+			plain := pg_notify('distlock_leases' || plain, CASE WHEN plain <> '' AND entry LIKE '% %' AND drawn > 0
+				THEN entry || ' ' || drawn ELSE split_part(entry, ' ', 1) END);
 		END LOOP;
 	END IF;
 	clock := extract(epoch FROM clock_timestamp()) * 1000000;
+	waited := clock - extract(epoch FROM statement_timestamp()) * 1000000;
 
 	-- Other claims must not wait for the disk behind these rows, and NOTIFY locks the whole database until its
 	-- commit. So then a second transaction waits instead. It needs to write something, and setval leaves nothing.

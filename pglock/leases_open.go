@@ -68,7 +68,8 @@ func (s *store) startLeases(ctx context.Context) (driver.Driver, error) {
 		return nil
 	})
 	if err == nil {
-		err = leasemode.Watch(ctx, s.life, &s.tasks, s.config, func(ctx context.Context) (bool, error) { return l.announce(ctx, writes) })
+		announce := func(ctx context.Context) (bool, error) { return l.announce(ctx, writes) }
+		err = leasemode.Watch(ctx, s.life, &s.tasks, s.config, announce)
 	}
 	if err != nil {
 		_ = s.Close(ctx)
@@ -119,7 +120,9 @@ func (l *leaseStore) setUp(ctx context.Context, conn *pgx.Conn) error {
 func (l *leaseStore) announce(ctx context.Context, writes bool) (bool, error) {
 	s := l.store
 	if writes {
-		if _, err := collect(ctx, s, pgx.RowTo[bool], "", writePresence, []byte(leasemode.PresenceKey(s.config)), leasemode.Presence.Microseconds()); err != nil && sqlState(err) != lockTimedOut {
+		key, span := []byte(leasemode.PresenceKey(s.config)), leasemode.Presence.Microseconds()
+		_, err := collect(ctx, s, pgx.RowTo[bool], "", writePresence, key, span)
+		if err != nil && sqlState(err) != lockTimedOut {
 			return false, err
 		}
 	}

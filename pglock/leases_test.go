@@ -135,7 +135,7 @@ func TestHandedLeaseOutlastsACrashThatUndoesTheRelease(t *testing.T) {
 	server.Start()
 	server.AwaitReady()
 	operator := locktest.Open(t, url)
-	t.Logf("the crash has brought back %d entries", len(inspect(t, operator, "job").Waiters))
+	t.Log("the crash has undone the release:", len(inspect(t, operator, "job").Waiters) > 0) // it nearly always has
 	locktest.Refused(t, operator, "job")
 	link.Heal()
 	locktest.Eventually(t, "the handed hold is the only claim", func() bool {
@@ -171,21 +171,20 @@ func TestLeaseModeWhileTheSynchronousStandbyIsAway(t *testing.T) {
 		locktest.Lock(t, locker, "renewed")
 	}
 	standby.Freeze()
-	for i := range 60 { // a new name every tenth of a second, since no locked row keeps its commit from waiting
+	waiters = append(waiters, locktest.Start(t.Context(), lockers[1], "cancelled commit"))
+	const counted = `SELECT count(*) FROM pg_stat_activity WHERE application_name = 'distlock-lease:counted'`
+	for i := range 60 {
 		waiters = append(waiters, locktest.Start(t.Context(), lockers[0], fmt.Sprint(i)))
-		if _, err := lockers[1].Mutex(fmt.Sprint(i/10), distlock.WithWait(100*time.Millisecond)).Lock(t.Context()); err == nil {
-			t.Fatal("a lock was granted")
-		}
-		if backends := number(t, admin, `SELECT count(*) FROM pg_stat_activity WHERE application_name = 'distlock-lease:counted'`); backends > 3 {
+		time.Sleep(100 * time.Millisecond) // six timeouts pass in all
+		if backends := number(t, admin, counted); backends > 3 {
 			t.Fatalf("the Locker has %d backends", backends)
 		}
 	}
 	if slices.ContainsFunc(waiters, func(waiter <-chan locktest.Outcome) bool { return len(waiter) > 0 }) {
-		t.Fatal("a waiter has stopped waiting")
+		t.Fatal("a lock was granted, or a waiter has failed")
 	}
 	standby.Thaw()
 	for _, waiter := range waiters {
 		locktest.Granted(t, waiter, locktest.Timeout)
 	}
-	locktest.Cycle(t, lockers[1], "0")
 }

@@ -110,8 +110,9 @@ func (s *store) logWeaknesses(ctx context.Context, conn *pgx.Conn, server *serve
 // pinConfig overrides the parts of the user's configuration that the Locker depends on.
 func (s *store) pinConfig(client *pgx.ConnConfig) {
 	client.DialFunc, client.Tracer = s.dial, nil
-	client.DefaultQueryExecMode = pgx.QueryExecModeExec                   // prepares nothing, so it passes a transaction pooler
-	client.StatementCacheCapacity, client.DescriptionCacheCapacity = 1, 1 // for the one call of lease mode
+	client.DefaultQueryExecMode = pgx.QueryExecModeExec // prepares nothing, so it passes a transaction pooler
+	// The one call of lease mode chooses its own mode, which needs a cache.
+	client.StatementCacheCapacity, client.DescriptionCacheCapacity = 1, 1
 	if client.ConnectTimeout == 0 {
 		client.ConnectTimeout = max(s.config.Timeout, 3*time.Second) // for each host
 	}

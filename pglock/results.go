@@ -29,7 +29,7 @@ const (
 // queryResults returns the first row of a statement on distlock_results, if there is one. It creates missing tables.
 func queryResults[T any](ctx context.Context, s *store, scan pgx.RowToFunc[T], sql string, arguments ...any) (first T, err error) {
 	run := s.onAuxiliary
-	if sql != loadResult {
+	if sql != loadResult { // the others write
 		run = s.committing
 	}
 	err = run(ctx, func(conn *pgx.Conn) error {

@@ -13,7 +13,7 @@ const (
 )
 
 // A backoff leaves a busy record alone for long enough that a distant client's write can get through.
-// Random pauses would not: many near clients fill each other's gaps. So all of them pause together, by the store's clock.
+// Random pauses would not, since many near clients fill each other's gaps. So all pause together, by the store's clock.
 type backoff struct {
 	mu        sync.Mutex // guards the fields below
 	ends      time.Time  // of the period in which the conflicts were counted

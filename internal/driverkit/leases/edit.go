@@ -1,12 +1,9 @@
 package leases
 
 import (
-	"math"
 	"slices"
 	"strconv"
 	"time"
-
-	"github.com/distlock/distlock/internal/driverkit/turn"
 )
 
 // An Edit is what one request does to one record. Its times are Unix microseconds on the store's clock.
@@ -18,12 +15,23 @@ type Edit struct {
 	Changes []Change
 	// Durable asks that a write outlast a crash or a failover before it is reported.
 	Durable bool
+	// Renews reports that a hold depends on the edit.
+	Renews bool
 	// Broken lists the claims whose holds the edit breaks. A store that sends notices wakes them too.
 	Broken []string
 
 	// Seen is the record as the Locker last saw it, at SeenAt. At first both are zero.
 	Seen   Record
 	SeenAt time.Time
+}
+
+// QueueWait is how long a lone edit may wait behind other edits of its record. When there are
+// more than the store can serve, the waiters give up first, and so the holders get through.
+func (e Edit) QueueWait(ttl time.Duration) time.Duration {
+	if e.Renews {
+		return 3 * LockWait(ttl)
+	}
+	return LockWait(ttl)
 }
 
 // A Change removes one entry, or extends it, or adds it at the end.
@@ -50,27 +58,30 @@ func (c Change) Match() string {
 	return "\n" + c.ID + " "
 }
 
-// An Admission is the rule for adding an entry, in a form that SQL can check without parsing the
-// record: Like must occur as often as Each does, and fewer times than Limit.
+// An Admission is the rule for adding an entry, in a form that SQL can check without parsing the record.
 type Admission struct {
-	Each, Like string
-	Limit      int
+	// Field, unless it is empty, may occur in the record only as the start of Like.
+	// A quote cannot stand bare in a label, so only real fields of the metadata match.
+	Field, Like string
+	// Limit, unless it is 0, is the most entries that the record may have afterwards.
+	Limit int
 }
 
-// Admission returns the change's rule. A quote cannot stand bare in a label, so only real fields match.
+// Admission returns the change's rule.
 func (c Change) Admission() Admission {
-	rule := Admission{Each: "\n", Like: " " + turn.Tag(c.Mode) + ` {"v":`, Limit: math.MaxInt32}
+	const mode, permits = `,"mode":`, `,"permits":`
+	own := permits + strconv.Itoa(c.Mode.Permits) + ","
 	switch {
 	case c.Wait && c.Mode.Permits > 0:
-		rule.Each = `,"permits":`
+		return Admission{Field: permits, Like: own}
 	case c.Wait:
-		rule.Like = rule.Each
-	case !c.Mode.Shared:
-		rule.Limit = 1
+		return Admission{}
 	case c.Mode.Permits > 0:
-		rule.Limit = c.Mode.Permits
+		return Admission{Field: mode, Like: mode + `"shared"` + own, Limit: c.Mode.Permits}
+	case c.Mode.Shared:
+		return Admission{Field: mode, Like: mode + `"shared","since"`}
 	}
-	return rule
+	return Admission{Limit: 1}
 }
 
 // A Result is a record after an edit.

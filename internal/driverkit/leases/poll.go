@@ -7,7 +7,8 @@ import (
 	"time"
 )
 
-// While a queue stands still, its waiters poll every idlePoll, or every idlePollPerTurn for each turn ahead if that is longer.
+// While a queue stands still, its waiters poll every idlePoll, or
+// every idlePollPerTurn for each turn ahead if that is longer.
 const (
 	idlePoll        = 50 * time.Millisecond
 	idlePollPerTurn = 10 * time.Millisecond

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/driverkit/turn"
@@ -124,12 +125,13 @@ type snapshot struct {
 	queue
 	record Record
 	now    int64
-	err    error // the record cannot be decoded
+	waited time.Duration // see Reply
+	err    error         // the record cannot be decoded
 }
 
 func newSnapshot(key string, record Record, reply Reply) *snapshot {
 	q, err := decode(key, record.Value)
-	return &snapshot{queue: q, record: record, now: reply.Now.UnixMicro(), err: err}
+	return &snapshot{queue: q, record: record, now: reply.Now.UnixMicro(), waited: reply.Waited, err: err}
 }
 
 // hasExpired reports whether an edit should remove an entry, or the record itself.

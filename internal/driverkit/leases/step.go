@@ -57,7 +57,8 @@ type part struct {
 
 // planLocked turns steps on one record into an update.
 func planLocked(steps []*step, deadline int64) *update {
-	seen := slices.MaxFunc(steps, func(a, b *step) int { return cmp.Compare(a.claim.seen.now, b.claim.seen.now) }).claim.seen
+	newest := slices.MaxFunc(steps, func(a, b *step) int { return cmp.Compare(a.claim.seen.now, b.claim.seen.now) })
+	seen := newest.claim.seen
 	u := &update{Edit: Edit{Key: steps[0].claim.key, Seen: seen.record, SeenAt: time.UnixMicro(seen.now)}}
 	gone := 0
 	for _, s := range steps {
@@ -87,7 +88,7 @@ func planLocked(steps []*step, deadline int64) *update {
 			if c.sequence != 0 {
 				own.Metadata = ownermeta.WithSequence(c.metadata, c.sequence)
 			}
-			u.Changes = append(u.Changes, Change{Entry: own})
+			u.Changes, u.Renews = append(u.Changes, Change{Entry: own}), true
 		case try:
 			c.tombstoneUntil = max(deadline, seen.keepUntil+1, u.KeepUntil+1)
 			u.Changes = append(u.Changes, Change{Entry: own, JoinUntil: c.tombstoneUntil, Wait: s.wait})
@@ -98,7 +99,8 @@ func planLocked(steps []*step, deadline int64) *update {
 	return u
 }
 
-// answeredLocked notes that the part's join can no longer land. Unless the update was applied, an earlier one still can.
+// answeredLocked notes that the part's join can no longer land. An earlier one still can,
+// unless the update was applied.
 func (p part) answeredLocked(applied bool) {
 	switch c := p.claim; {
 	case c.tombstoneUntil != p.joinUntil: // a later Try has been sent
@@ -120,9 +122,10 @@ func (d *Driver) finishLocked(p part, after *snapshot, sent time.Time) {
 	left := func(e Entry) time.Duration { return time.Duration(e.Deadline-after.now) * time.Microsecond }
 	present := place >= 0 && left(after.entries[place]) > 0
 	if present {
-		// The store read its clock after sent, and that clock was then at most a tick past the reading.
 		own := after.entries[place]
-		c.deadline, c.expires = own.Deadline, sent.Add(min(left(own)-tick, d.config.TTL))
+		// The store began after sent, and its clock was then at most a tick past the reading.
+		c.deadline = own.Deadline
+		c.expires = sent.Add(min(after.waited+left(own)-tick, d.config.TTL))
 	}
 	switch {
 	case p.action == sweep, p.action == release && (!c.granted || after.record.Found[p.change]):
@@ -142,7 +145,7 @@ func (d *Driver) finishLocked(p part, after *snapshot, sent time.Time) {
 		p.evicts = true
 	case p.action != try: // the entry is gone, or the store has gone back to before the grant
 		p.endLocked(driver.Status{}, driver.ErrLost)
-	case after.hasExpired():
+	case after.hasExpired(): // the next attempt removes those entries
 	case present: // nobody announces that an entry has expired, so the claim looks again then
 		first := slices.MinFunc(after.entries[:place], func(a, b Entry) int { return cmp.Compare(a.Deadline, b.Deadline) })
 		c.pace.observe(after.turnsBefore(place))

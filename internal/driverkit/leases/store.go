@@ -20,7 +20,7 @@ type Store interface {
 	Read(ctx context.Context, keys []string) (Reply, error)
 
 	// Edit does to each record what [Edit.Apply] does, atomically, and returns the results in order.
-	// The keys are sorted and distinct. A lone edit waits for a locked record, up to [LockWait].
+	// The keys are sorted and distinct. A lone edit waits for its turn, and then for a locked record.
 	// Several edits skip such records, so that one name cannot hold up the others.
 	Edit(ctx context.Context, edits []Edit) (Reply, error)
 
@@ -40,6 +40,8 @@ type Reply struct {
 	Records []Record
 	// Now is the store's clock during the call, and no earlier than the edits. It may be zero if all were Locked.
 	Now time.Time
+	// Waited, if known, is for how long the store had been working on the request by Now.
+	Waited time.Duration
 	// Next is the cursor of List's next page, or empty after the last page.
 	Next string
 }

@@ -29,7 +29,8 @@ func LeaseMode(t *testing.T, url string, admin *sql.DB, keyColumn string, otherM
 			t.Errorf("%+v, %v", line, err)
 		}
 		var tables int
-		Must(t, admin.QueryRow(`SELECT COUNT(*) FROM information_schema.tables WHERE table_name LIKE 'distlock%'`).Scan(&tables))
+		count := admin.QueryRow(`SELECT COUNT(*) FROM information_schema.tables WHERE table_name LIKE 'distlock%'`)
+		Must(t, count.Scan(&tables))
 		if tables != 0 || len(line.Holders) != 0 {
 			t.Errorf("%d tables, %+v", tables, line)
 		}

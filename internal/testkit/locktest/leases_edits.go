@@ -26,7 +26,8 @@ func editsAsDefined(t *testing.T, locker *distlock.Locker) {
 	modes := []driver.Mode{{}, {Shared: true}, {Shared: true, Permits: 2}, {Shared: true, Permits: 20}}
 	metadata := map[driver.Mode]string{}
 	for _, mode := range modes {
-		metadata[mode] = ownermeta.NewWriter(driver.Owner{Label: "é\\' s {\"v\":\n,\"permits\":"}).For(driver.Request{Mode: mode})
+		misleading := driver.Owner{Label: "é\\' s {\"v\":\n,\"permits\":"}
+		metadata[mode] = ownermeta.NewWriter(misleading).For(driver.Request{Mode: mode})
 	}
 	for round := range 600 {
 		var edits []leases.Edit

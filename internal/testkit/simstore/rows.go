@@ -57,7 +57,9 @@ type rowClient struct {
 }
 
 // answer gives one record for each of the items that a request finds.
-func answer[T any](ctx context.Context, c rowClient, operation string, items func() []T, record func(T) leases.Record) (leases.Reply, error) {
+func answer[T any](
+	ctx context.Context, c rowClient, operation string, items func() []T, record func(T) leases.Record,
+) (leases.Reply, error) {
 	return send(ctx, c.link.next(operation), &c.mu, func() (reply leases.Reply, _ error) {
 		for _, item := range items() {
 			reply.Records = append(reply.Records, record(item))
@@ -77,7 +79,8 @@ func (c rowClient) Read(ctx context.Context, keys []string) (leases.Reply, error
 
 func (c rowClient) List(ctx context.Context, prefix, _ string) (leases.Reply, error) {
 	return answer(ctx, c, "list", func() []string {
-		return slices.DeleteFunc(slices.Sorted(maps.Keys(c.rows)), func(key string) bool { return !strings.HasPrefix(key, prefix) })
+		keys := slices.Sorted(maps.Keys(c.rows))
+		return slices.DeleteFunc(keys, func(key string) bool { return !strings.HasPrefix(key, prefix) })
 	}, c.readLocked)
 }
 

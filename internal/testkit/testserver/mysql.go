@@ -18,8 +18,8 @@ const mysqlScript = `dir=$1; shift; PATH=$PATH:/usr/sbin
 small="--no-defaults --datadir=$dir/data --tmpdir=$dir --skip-name-resolve --innodb-use-native-aio=0
 	--innodb-buffer-pool-size=32M --innodb-log-file-size=8M --aria-pagecache-buffer-size=4M --key-buffer-size=1M"
 if [ ! -d "$dir/data" ]; then
-	mariadb-install-db $small --skip-test-db --auth-root-authentication-method=normal --debug-no-sync --innodb-flush-method=nosync \
-		$(printf "%s\n" "$@" | grep innodb_page_size) >/dev/null
+	mariadb-install-db $small --skip-test-db --auth-root-authentication-method=normal --debug-no-sync \
+		--innodb-flush-method=nosync $(printf "%s\n" "$@" | grep innodb_page_size) >/dev/null
 	printf '%s;\n' "CREATE DATABASE IF NOT EXISTS test" "CREATE USER IF NOT EXISTS root" "GRANT ALL ON *.* TO root WITH GRANT OPTION" >"$dir/init.sql"
 fi
 exec mariadbd $small --init-file="$dir/init.sql" --socket="$dir/socket" --character-set-server=utf8mb4 --max-connections=1000 --log-warnings=1 "$@"`

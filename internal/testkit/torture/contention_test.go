@@ -12,38 +12,34 @@ import (
 	"github.com/distlock/distlock/internal/testkit/simstore"
 )
 
-// simulateFleet runs a test of distant clients and crowds on fake time. A near client's round trip takes about 1 ms.
-func simulateFleet(t *testing.T, name string, start func() func(*simstore.Link) driver.Connector, test func(locktest.Fleet, *testing.T)) {
-	t.Run(name, func(t *testing.T) {
-		synctest.Test(t, func(t *testing.T) {
-			connector, clients := start(), uint64(0)
-			test(func(t *testing.T, ttl, delay time.Duration) *distlock.Locker {
-				clients++
-				link, random := new(simstore.Link), rand.New(rand.NewPCG(*seed, clients))
-				link.InjectBy(func(string) simstore.Fault {
-					return simstore.Fault{There: delay + upTo(random, time.Millisecond), Back: delay + upTo(random, time.Millisecond)}
-				})
-				return locktest.New(t, connector(link), distlock.WithTTL(ttl))
-			}, t)
+// simulatedFleet opens Lockers on a new store of that kind. A near client's round trip takes about 1 ms.
+func simulatedFleet(store string) locktest.Fleet {
+	connector := map[string]func(*simstore.Link) driver.Connector{
+		"rows":   (&simstore.Rows{Subscriptions: time.Hour}).Connector,
+		"polled": new(simstore.Rows).Connector,
+		"cas":    new(simstore.Records).Connector,
+	}[store]
+	var clients uint64
+	return func(t *testing.T, ttl, delay time.Duration) *distlock.Locker {
+		clients++
+		link, random := new(simstore.Link), rand.New(rand.NewPCG(*seed, clients))
+		link.InjectBy(func(string) simstore.Fault {
+			return simstore.Fault{There: delay + upTo(random, time.Millisecond), Back: delay + upTo(random, time.Millisecond)}
 		})
-	})
+		return locktest.New(t, connector(link), distlock.WithTTL(ttl))
+	}
 }
 
 func TestSimulationOfContention(t *testing.T) {
-	for name, start := range map[string]func() func(*simstore.Link) driver.Connector{
-		"rows": func() func(*simstore.Link) driver.Connector {
-			return (&simstore.Rows{Subscriptions: time.Hour}).Connector
-		},
-		"polled": func() func(*simstore.Link) driver.Connector { return new(simstore.Rows).Connector },
-		"cas":    func() func(*simstore.Link) driver.Connector { return new(simstore.Records).Connector },
-	} {
-		nearTurns := int64(20)
-		if name == "cas" { // the distant waiter joins and leaves only while the near ones back off
-			nearTurns = 200
+	// On the store of cas, a distant waiter joins and leaves only while the near ones back off.
+	for store, nearTurns := range map[string]int64{"rows": 20, "polled": 20, "cas": 300} {
+		for name, test := range map[string]func(*testing.T){
+			"DistantHolder": func(t *testing.T) { simulatedFleet(store).DistantHolder(t, 3*time.Second, 5) },
+			"DistantWaiter": func(t *testing.T) { simulatedFleet(store).DistantWaiter(t, 5, nearTurns) },
+			"Waiters":       func(t *testing.T) { simulatedFleet(store).Waiters(t, 30) },
+			"Readers":       func(t *testing.T) { simulatedFleet(store).Sharers(t, 25, 3, 0) },
+		} {
+			t.Run(store+"/"+name, func(t *testing.T) { synctest.Test(t, test) })
 		}
-		simulateFleet(t, name+"/DistantHolder", start, func(f locktest.Fleet, t *testing.T) { f.DistantHolder(t, 3*time.Second, 5) })
-		simulateFleet(t, name+"/DistantWaiter", start, func(f locktest.Fleet, t *testing.T) { f.DistantWaiter(t, 3, nearTurns) })
-		simulateFleet(t, name+"/Waiters", start, func(f locktest.Fleet, t *testing.T) { f.Waiters(t, 30) })
-		simulateFleet(t, name+"/Readers", start, func(f locktest.Fleet, t *testing.T) { f.Sharers(t, 25, 3, 0) })
 	}
 }

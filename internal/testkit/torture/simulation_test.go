@@ -49,8 +49,13 @@ var simulatedStores = map[string]func(seed uint64) simulatedStore{
 	"move":   func(uint64) simulatedStore { return queues(2) },
 	"quorum": func(uint64) simulatedStore { return queues(3) },
 	"rows": func(seed uint64) simulatedStore {
-		server := &simstore.Rows{Subscriptions: 7 * simulatedTTL * time.Duration(min(seed&3, 1)), FaultsEnd: time.Now().Add(12 * simulatedTTL)}
-		return simulatedStore{servers: []func(*simstore.Link) driver.Connector{server.Connector}, wakeUp: 50 * time.Millisecond, records: server.Count}
+		server := &simstore.Rows{
+			Subscriptions: 7 * simulatedTTL * time.Duration(min(seed&3, 1)), FaultsEnd: time.Now().Add(12 * simulatedTTL),
+		}
+		return simulatedStore{
+			servers: []func(*simstore.Link) driver.Connector{server.Connector}, wakeUp: 50 * time.Millisecond,
+			records: server.Count,
+		}
 	},
 	"cas": func(seed uint64) simulatedStore {
 		server := &simstore.Records{Subscriptions: 7 * simulatedTTL * time.Duration(seed&1), NoHints: seed&2 != 0, Tick: simulatedTTL / 6 * time.Duration(seed>>2&1)}
