@@ -85,7 +85,7 @@ func TestTokensRiseAfterARestore(t *testing.T) {
 	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 2).Address)
 	const dropAll = `DROP SEQUENCE IF EXISTS distlock_tokens;
 		DROP TABLE IF EXISTS distlock_ceiling, distlock_live, distlock_rows, distlock_results, distlock_notes, distlock_leases;
-		DROP PROCEDURE IF EXISTS distlock_edit_leases`
+		DROP SEQUENCE IF EXISTS distlock_flush; DROP PROCEDURE IF EXISTS distlock_edit_leases`
 	for name, restore := range map[string]struct {
 		sql, command string
 		// everyLocker is set if a Locker notices although it has drawn no token since the dump.
