@@ -12,7 +12,7 @@ DECLARE
 	newline CONSTANT bytea := decode('0a', 'hex');
 	stored bytea; edited bytea; state bytea; old_line bytea;
 	keep_until bigint; start int; size int; changed bool; removed bool; written bool := false; draws bool := false;
-	plain text; entry text; mode text; holders text[]; earlier text[]; own bytea[];
+	plain text; entry text; mode text; holders text[]; earlier text[]; own bytea[]; existing bytea[];
 	woken text[] := broken; -- ids, with the deadline if the claim is handed the lock
 	crowded bool := false; -- a row has more than one entry
 BEGIN
@@ -24,6 +24,9 @@ BEGIN
 		|| set_config('default_toast_compression', compression, true);
 	records := array_fill(NULL::bytea, ARRAY[cardinality(keys)]); -- null for a record that is locked
 	present := array_fill(false, ARRAY[last_changes[cardinality(keys)]]);
+	IF cardinality(keys) > 1 THEN
+		existing := ARRAY(SELECT key FROM distlock_leases WHERE key = ANY(keys));
+	END IF;
 
 	FOR i IN 1 .. cardinality(keys) LOOP -- every caller sorts the keys, so none can deadlock
 		IF cardinality(keys) = 1 THEN -- each commit wakes all who wait for its row, but only the next in this queue
@@ -31,11 +34,11 @@ BEGIN
 				|| pg_advisory_xact_lock(1818583411, hashtext(encode(keys[i], 'hex')))
 				|| set_config('lock_timeout', lock_wait, true);
 			SELECT value || '' INTO stored FROM distlock_leases WHERE key = keys[i] FOR UPDATE; -- || decompresses it once
-		ELSE
+		ELSIF keys[i] = ANY(existing) THEN
 			SELECT value || '' INTO stored FROM distlock_leases WHERE key = keys[i] FOR UPDATE SKIP LOCKED;
-			IF NOT FOUND THEN
-				CONTINUE WHEN EXISTS (SELECT FROM distlock_leases WHERE key = keys[i]);
-			END IF;
+			CONTINUE WHEN NOT FOUND;
+		ELSE
+			stored := NULL;
 		END IF;
 		clock := extract(epoch FROM clock_timestamp()) * 1000000;
 		edited := coalesce(stored, header || '0');

@@ -32,9 +32,9 @@ func (p *pace) observe(turns int) {
 		p.perTurn, p.moved = shortestPoll, now
 	}
 	p.turns, p.polled = turns, now
-	ahead := time.Duration(max(turns, 1))
-	likely := ahead * min(max(p.perTurn, now.Sub(p.moved)), 2*idlePoll)
-	p.pause = min(max(likely/2, shortestPoll), max(idlePoll, ahead*idlePollPerTurn))
+	ahead := max(turns, 1)
+	likely := time.Duration(ahead) * min(max(p.perTurn, now.Sub(p.moved)), 2*idlePoll)
+	p.pause = min(max(likely/2, shortestPoll), max(idlePoll, time.Duration(ahead)*idlePollPerTurn))
 }
 
 // startPollingLocked must be called whenever a claim starts to wait, or the subscription ends.

@@ -95,11 +95,12 @@ func checkHolds(t *testing.T, holds []hold) {
 	)
 	for i, h := range holds {
 		inside = slices.DeleteFunc(inside, func(other hold) bool { return other.left <= h.entered })
-		if len(inside) > 0 && (h.kind == 0 || h.kind != inside[0].kind || h.kind == 2 && len(inside) > 1) {
+		switch {
+		case len(inside) > 0 && (h.kind == 0 || h.kind != inside[0].kind || h.kind == 2 && len(inside) > 1):
 			t.Fatalf("%+v held together with %+v", h, inside)
-		} else if h.kind == 0 && h.token <= token {
+		case h.kind == 0 && h.token <= token:
 			t.Fatalf("%+v came after the token %d", h, token)
-		} else if i > 0 && holds[i-1].release != h.release {
+		case i > 0 && holds[i-1].release != h.release:
 			handovers[h.kind]++
 		}
 		inside, token = append(inside, h), max(token, h.token)
