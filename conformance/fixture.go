@@ -11,7 +11,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/testkit/faultnet"
+	"github.com/distlock/distlock/internal/faultnet"
 	"github.com/distlock/distlock/internal/timing"
 )
 

@@ -14,7 +14,7 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/idempotency"
 	"github.com/distlock/distlock/internal/driverkit/result"
-	"github.com/distlock/distlock/internal/testkit/faultnet"
+	"github.com/distlock/distlock/internal/faultnet"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 	"github.com/distlock/distlock/internal/timing"

@@ -4,7 +4,7 @@ import (
 	"net"
 	"testing"
 
-	"github.com/distlock/distlock/internal/testkit/faultnet"
+	"github.com/distlock/distlock/internal/faultnet"
 )
 
 // A relay is a proxy for the port on which a server's peers reach it, so that a test can cut them off.

@@ -18,7 +18,7 @@ import (
 	"testing"
 	"time"
 
-	"github.com/distlock/distlock/internal/testkit/faultnet"
+	"github.com/distlock/distlock/internal/faultnet"
 )
 
 const (

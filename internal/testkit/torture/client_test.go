@@ -17,7 +17,7 @@ import (
 	"github.com/distlock/distlock"
 	_ "github.com/distlock/distlock/all"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/testkit/faultnet"
+	"github.com/distlock/distlock/internal/faultnet"
 )
 
 const clientVariable = "DISTLOCK_TORTURE_CLIENT"
