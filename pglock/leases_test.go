@@ -176,9 +176,11 @@ func TestLeaseModeWhileTheSynchronousStandbyIsAway(t *testing.T) {
 	for i := range 60 {
 		waiters = append(waiters, locktest.Start(t.Context(), lockers[0], fmt.Sprint(i)))
 		time.Sleep(100 * time.Millisecond) // six timeouts pass in all
-		if backends := number(t, admin, counted); backends > 3 {
-			t.Fatalf("the Locker has %d backends", backends)
+		if stuck := number(t, admin, counted+` AND wait_event = 'SyncRep'`); stuck > 2 {
+			t.Fatalf("%d backends wait for the standby, which leaves none of the three for a probe", stuck)
 		}
+		// A backend is listed for a moment after its connection has been closed.
+		locktest.Eventually(t, "the Locker has at most three backends", func() bool { return number(t, admin, counted) <= 3 })
 	}
 	if slices.ContainsFunc(waiters, func(waiter <-chan locktest.Outcome) bool { return len(waiter) > 0 }) {
 		t.Fatal("a lock was granted, or a waiter has failed")
