@@ -3,6 +3,7 @@ package leases
 import (
 	"context"
 	"errors"
+	"math"
 	"time"
 
 	"github.com/distlock/distlock/driver"
@@ -40,8 +41,9 @@ type claim struct {
 
 	granted  bool
 	sequence int64
-	// handed says that the hold came with a notice, and that no renewal has found it at the front yet.
-	handed bool
+	// handedUntil is 0 unless the hold came with a notice. It is then the store's time at which a renewal first
+	// found it at the front. Replies can overtake each other, so one from before that time may still arrive.
+	handedUntil int64
 }
 
 func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
@@ -78,7 +80,7 @@ func (c *claim) tryWithoutRequest(wait bool) (_ driver.Status, answered bool) {
 	c.offer = Notice{}
 	if offer.Sequence != 0 && offer.Deadline == c.deadline && c.tombstoneUntil == 0 &&
 		time.Until(c.expires) > d.config.TTL/2 {
-		c.handed = true
+		c.handedUntil = math.MaxInt64
 		return c.holdLocked(offer.Sequence), true
 	}
 	if wait && c.seen.now == 0 && d.options.JoinDelay != nil {

@@ -135,12 +135,12 @@ func (d *Driver) finishLocked(p part, after *snapshot, sent time.Time) {
 	case p.action == revoke && after.record.Found[p.change]:
 		p.endLocked(driver.Status{}, nil)
 	case present && place < after.holders():
-		c.handed = false
+		c.handedUntil = min(c.handedUntil, after.now)
 		if p.action == try && c.mode.Shared {
 			d.alignLocked(c, after)
 		}
 		p.endLocked(driver.Status{Held: true, Expires: c.expires, Sequence: after.record.Sequence}, nil)
-	case present && c.handed:
+	case present && after.now <= c.handedUntil:
 		// A crash has undone the release that handed the hold over. Nobody uses the entries that it has brought back.
 		p.evicts = true
 	case p.action != try: // the entry is gone, or the store has gone back to before the grant
