@@ -126,6 +126,34 @@ func TestFullStoreRefusesLocksAndStillReleases(t *testing.T) {
 	}
 }
 
+// Each withdrawal writes the same key, so they would take a round trip each, and delay the holders' requests.
+func TestFullStoreIsNotAskedForEachWithdrawal(t *testing.T) {
+	t.Parallel()
+	server := testserver.Etcd(t, smallQuota)
+	locker, link := locktest.OpenLinked(t, "etcd://"+server.Address)
+	locktest.Lock(t, locker, "held")
+	fill(t, testserver.EtcdClient(t, server), 1_000_000)
+	claims := newClaims(t, locker, "job", 60)
+	var running sync.WaitGroup
+	link.HoldRequests()
+	for _, claim := range claims {
+		running.Go(func() { _, _ = claim.Try(locktest.Within(t, 200*time.Millisecond), false) })
+	}
+	running.Wait()
+	link.Heal()
+	link.Delay(100 * time.Millisecond) // so that the withdrawals travel in batches
+	before := link.Requests()
+	for _, claim := range claims {
+		running.Go(func() {
+			locktest.Eventually(t, "the claim is released", func() bool { return claim.Release(t.Context()) == nil })
+		})
+	}
+	running.Wait()
+	if requests := int(link.Requests() - before); requests >= len(claims) {
+		t.Errorf("%d withdrawals took %d requests", len(claims), requests)
+	}
+}
+
 func TestUnansweredPutIsWithdrawnFromAFullStore(t *testing.T) {
 	t.Parallel()
 	ctx, server := t.Context(), testserver.Etcd(t, smallQuota)

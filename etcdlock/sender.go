@@ -3,6 +3,7 @@ package etcdlock
 import (
 	"context"
 	"errors"
+	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
@@ -59,6 +60,12 @@ func (s sender) send(ctx context.Context, batch []*transaction) {
 			}
 		}
 		s.sendTogether(ctx, now)
+		if slices.ContainsFunc(now, func(t *transaction) bool { return errors.Is(t.err, rpctypes.ErrNoSpace) }) {
+			for _, t := range later { // These are all puts, which a full etcd would refuse one by one.
+				t.err = rpctypes.ErrNoSpace
+			}
+			return
+		}
 		batch = later
 	}
 	if len(batch) == 1 { // A lone request skips the loop, which saves an allocation.
