@@ -149,7 +149,7 @@ func TestFullStoreIsNotAskedForEachWithdrawal(t *testing.T) {
 		})
 	}
 	running.Wait()
-	if requests := int(link.Requests() - before); requests >= len(claims) {
+	if requests := link.Requests() - before; requests >= len(claims) {
 		t.Errorf("%d withdrawals took %d requests", len(claims), requests)
 	}
 }
