@@ -55,7 +55,7 @@ type claim struct {
 	handoffs   int
 	yielded    bool         // a local reader or permit is next, so the hold is not handed off
 	lease      *Lease       // the latest lease that the hold has served
-	expires    time.Time    // when the store may let the hold go
+	expires    time.Time    // when the store may let the hold go; after a reported loss, when the core does
 	validUntil atomic.Int64 // expires less the margin, counted from the Locker's epoch; 0 for ever
 	expiry     *time.Timer  // fires at validUntil and then at expires, even if a renewal hangs
 
@@ -187,11 +187,7 @@ func (c *claim) extendLocked(now, expires time.Time) {
 	}
 	until := c.lessMargin(c.expires)
 	c.validUntil.Store(int64(until.Sub(l.epoch)))
-	if c.expiry == nil {
-		c.expiry = time.AfterFunc(until.Sub(now), c.onExpiry)
-	} else {
-		c.expiry.Reset(until.Sub(now))
-	}
+	c.setExpiryLocked(until.Sub(now))
 	pause := max(c.expires.Sub(now)-l.ttl()*2/3, l.ttl()/100)
 	if c.woken { // the store may have changed after it answered
 		pause = 0
@@ -199,11 +195,15 @@ func (c *claim) extendLocked(now, expires time.Time) {
 	l.scheduler.planLocked(c, now.Add(pause))
 }
 
-// lessMargin keeps a tenth of the TTL as a margin, for clocks that run at
-// different rates, late timers, and the holder's time to stop.
-func (c *claim) lessMargin(expires time.Time) time.Time {
-	return expires.Add(-c.locker.ttl() / 10)
+func (c *claim) setExpiryLocked(after time.Duration) {
+	if c.expiry == nil {
+		c.expiry = time.AfterFunc(after, c.onExpiry)
+	} else {
+		c.expiry.Reset(after)
+	}
 }
+
+func (c *claim) lessMargin(expires time.Time) time.Time { return expires.Add(-c.locker.margin()) }
 
 // overdue reports whether the hold's validity has ended. It does not need the mutex.
 func (c *claim) overdue(now time.Time) bool {
@@ -235,20 +235,26 @@ func (c *claim) checkTimeLocked(now time.Time) {
 	}
 	c.loseLocked(cause)
 	c.locker.scheduler.removeLocked(c)
-	c.expiry.Reset(c.expires.Sub(now))
+	c.setExpiryLocked(c.expires.Sub(now))
 	if q := c.queue; q.claim == c {
 		q.claim, q.reason = nil, errNoAnswer
 		q.advanceLocked()
 	}
 }
 
-// dropLocked acts on the store's report that the hold is gone.
+// dropLocked acts on the driver's report of a loss. The lease ends at once, but the claim stays
+// for the margin, or until Unlock: what is left of the hold may still keep others out while
+// the holder stops. The claim also stays in its queue, so the local waiters wait as long.
 func (c *claim) dropLocked() {
 	c.dropped = true
-	if c.state == claimHolding {
-		c.loseLocked(errDropped)
-		c.releaseLocked()
+	if c.state != claimHolding {
+		return
 	}
+	margin := c.locker.margin()
+	c.state, c.expires = claimExpired, time.Now().Add(margin)
+	c.loseLocked(errDropped)
+	c.locker.scheduler.removeLocked(c)
+	c.setExpiryLocked(margin)
 }
 
 func (c *claim) loseLocked(cause error) {

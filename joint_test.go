@@ -88,6 +88,23 @@ func TestOutageOfOneStoreStopsTheMoveButNotItsNeighbour(t *testing.T) {
 	})
 }
 
+func TestLossInOneStoreOfAMoveKeepsTheOtherForTheMargin(t *testing.T) {
+	simulate(t, func(t *testing.T, old *simulation, _ *distlock.Locker) {
+		stores := []*simulation{old, newSimulation()}
+		move := openMove(t, stores[0], stores[1])
+		for dropped, store := range stores {
+			lease := locktest.Lock(t, move, "job")
+			waiter := queue(t.Context(), stores[1-dropped].open(t), "job")
+			store.Drop("job")
+			locktest.Lost(t, lease, ttl/3+time.Nanosecond)
+			told := time.Now()
+			next := locktest.Granted(t, waiter, ttl)
+			equal(t, "handed on after", time.Since(told), ttl/10)
+			must(t, next.Unlock(t.Context()))
+		}
+	})
+}
+
 func TestQuorumReleasesAMinorityOnceItIsBack(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		servers := []*simulation{newSimulation(), newSimulation(), newSimulation()}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/simstore"
 )
@@ -97,6 +98,37 @@ func TestEarlyDropIsReportedByRenewalOrUnlock(t *testing.T) {
 			return nil
 		}), distlock.ErrLost)
 	})
+}
+
+func TestReportedLossKeepsTheClaimUntilUnlockOrTheMargin(t *testing.T) {
+	// The notification leaves the hold in the store, as the loss of a part does.
+	for name, lose := range map[string]func(*simulation){
+		"a notification": func(store *simulation) { store.Inject(fault{Meanwhile: driver.Listener.Lost}, "renew") },
+		"a renewal":      func(store *simulation) { store.Drop("job") },
+	} {
+		for _, stop := range []time.Duration{time.Second, ttl} {
+			t.Run(fmt.Sprint(name, " and Unlock after ", stop), func(t *testing.T) {
+				simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+					lease := locktest.Lock(t, locker, "job")
+					waiter := queue(t.Context(), locker, "job")
+					lose(store)
+					locktest.Lost(t, lease, ttl/3+time.Nanosecond)
+					told := time.Now()
+					store.Heal()
+					unlocked := make(chan error)
+					time.AfterFunc(stop, func() { unlocked <- lease.Unlock(t.Context()) })
+					locktest.Refused(t, locker, "job")
+					elapse(min(stop, ttl/10) - time.Nanosecond)
+					equal(t, "releases within the margin", store.Count("release"), 0)
+					next := locktest.Granted(t, waiter, ttl)
+					equal(t, "the local waiter got in after", time.Since(told), min(stop, ttl/10))
+					expect(t, <-unlocked, distlock.ErrLost)
+					must(t, next.Unlock(t.Context()))
+					equal(t, "claims", store.Claims(), 0)
+				})
+			})
+		}
+	}
 }
 
 func TestMaxHoldEndsTheLeaseAndLaterTheHold(t *testing.T) {

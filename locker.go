@@ -1,6 +1,7 @@
 package distlock
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -91,6 +92,10 @@ func (l *Locker) ttl() time.Duration {
 	}
 	return 0
 }
+
+// margin is a tenth of the TTL. It allows for clocks that run at different rates
+// and for late timers, and it is the time that a holder has to stop.
+func (l *Locker) margin() time.Duration { return cmp.Or(l.ttl(), l.config.TTL) / 10 }
 
 // Mutex returns the lock of that name. It does no I/O, and every Mutex of one
 // name is the same lock. An invalid name is reported by Lock and TryLock.

@@ -47,7 +47,7 @@ type queue struct {
 	queueKey
 	waiters  list.List // of *waiter
 	tries    int       // how many of the waiters are TryLock calls
-	claim    *claim    // waiting or holding; nil if there is none
+	claim    *claim    // waiting, holding, or in the margin after a reported loss; nil if there is none
 	blockers int       // claims in their first attempt to release, and shared waiters that have moved but not polled yet
 	// reason is the latest reason for waiting: ErrLocked, ErrCapacity or an outage.
 	// It is nil until the store has answered.
@@ -122,7 +122,7 @@ func (q *queue) frontLocked() *waiter {
 	return nil
 }
 
-func (q *queue) heldLocked() bool { return q.claim != nil && q.claim.state == claimHolding }
+func (q *queue) heldLocked() bool { return q.claim != nil && q.claim.state != claimWaiting }
 
 func (q *queue) enqueueLocked(w *waiter) error {
 	if w.mustNotWaitLocked(q.reason) {

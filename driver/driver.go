@@ -103,7 +103,9 @@ type Listener interface {
 	// Wake asks for an early Try if the claim waits, or an early Renew if it
 	// holds. A needless call costs one request.
 	Wake()
-	// Lost reports that a hold which Try granted is gone.
+	// Lost reports that a hold which Try granted is gone, wholly or in part. The core ends
+	// the lease at once and stops renewing. It calls Release when the holder has unlocked,
+	// or after a tenth of the TTL, so what is left of the hold keeps others out until then.
 	Lost()
 }
 
@@ -127,7 +129,7 @@ type Status struct {
 type Renewal struct {
 	// Expires is as in [Status].
 	Expires time.Time
-	// Err is ErrLost if the hold is gone. Any other error means "don't know".
+	// Err is ErrLost if the hold is gone, which acts as [Listener.Lost] does. Any other error means "don't know".
 	Err error
 }
 

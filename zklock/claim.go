@@ -40,8 +40,6 @@ type claim struct {
 	ticket             quota.Ticket
 	gone               atomic.Bool  // a renewal found no node
 	pendingSequence    atomic.Int64 // the sequence of an exclusive hold, until a renewal adds it to the metadata
-	// releaseAt is set when the driver ends the hold. The node stays until then, so that the holder has time to stop.
-	releaseAt atomic.Pointer[time.Time]
 
 	// busy is a mutex that guards the fields below. The goroutine that holds it may
 	// outlive its call. session, node, zxid and sequence no longer change once the claim holds the lock.
@@ -300,12 +298,6 @@ func (c *claim) Release(ctx context.Context) (err error) {
 func (c *claim) remove(current *session) error {
 	s := c.store
 	c.stopWatching()
-	if at := c.releaseAt.Load(); at != nil {
-		select {
-		case <-time.After(time.Until(*at)):
-		case <-s.ctx.Done():
-		}
-	}
 	if err := c.resolveCreate(current); err != nil {
 		return err
 	}

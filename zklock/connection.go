@@ -89,9 +89,7 @@ func (c *connection) handleEvent(event zk.Event) {
 func (c *connection) setTimeoutLocked(granted time.Duration) {
 	c.firstTimeout = cmp.Or(c.firstTimeout, granted)
 	if granted < c.timeout {
-		releaseAt := time.Now().Add(granted / 10)
 		for holder := range c.holders {
-			holder.releaseAt.Store(&releaseAt)
 			holder.listener.Lost()
 		}
 	}
