@@ -27,7 +27,10 @@ const (
 	lastLevelTimeout = 2 * time.Second
 )
 
-var sideNames = [2]string{"the old store", "the new store"}
+var (
+	sideNames   = [2]string{"the old store", "the new store"}
+	errNotApart = errors.New("the two stores already exclude each other, if only for the keys of package once, so there is nothing to move: use one URL, or give the new side a prefix of its own")
+)
 
 // Move returns a Locker that holds each lock in the stores of both from and to, as
 // Open does for "OLD -> NEW". It excludes the processes that use only one of
@@ -50,7 +53,12 @@ func Move(ctx context.Context, from, to *Locker) (*Locker, error) {
 			return lazy.Offline(joint.KeptByAll(from.Guarantees(), to.Guarantees())), nil
 		}
 		if !inspectonly.Requested(config) {
-			if err := checkApart(ctx, sides); err != nil {
+			err := checkApart(ctx, sides)
+			// Lease mode and another mode of one SQL server share their queues, and the other mode also takes the server's locks.
+			other := slices.IndexFunc(sides, func(side *Locker) bool { return !side.Guarantees().SurvivesReconnect })
+			if errors.Is(err, errNotApart) && other >= 0 && sides[1-other].Guarantees().SurvivesReconnect {
+				return sides[other].Driver(), nil
+			} else if err != nil {
 				return nil, err
 			}
 		}
@@ -103,7 +111,7 @@ func checkApart(ctx context.Context, sides []*Locker) error {
 	once := min(sides[0].Guarantees().ResultBytes, sides[1].Guarantees().ResultBytes) > 0
 	for first := range sides {
 		if err := takeInBoth(ctx, sides, first, once); errors.Is(err, ErrLocked) {
-			return errors.New("the two stores already exclude each other, if only for the keys of package once, so there is nothing to move: use one URL, or give the new side a prefix of its own")
+			return errNotApart
 		} else if err != nil {
 			return err
 		}
@@ -128,8 +136,7 @@ func takeInBoth(ctx context.Context, sides []*Locker, first int, once bool) erro
 func takenInReverse(ctx context.Context, sides []*Locker) (bool, error) {
 	var ids [len(sideNames)]string
 	for i, side := range sides {
-		// Two modes of one SQL server share their results, and differ in what they keep.
-		ids[i] = fmt.Sprint(side.Guarantees().SurvivesReconnect)
+		ids[i] = fmt.Sprint(side.Guarantees().SurvivesReconnect) // for a store that keeps no results
 		if side.Guarantees().ResultBytes > 0 {
 			id, err := memo.KeyOf(side.Mutex, storeIDKey, asInternal).Once(ctx, math.MaxInt64, func(context.Context) ([]byte, error) { return []byte(claimid.New()), nil })
 			if err != nil {

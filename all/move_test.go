@@ -51,7 +51,7 @@ func TestMoveBetweenKinds(t *testing.T) {
 	_ = locktest.OpenFails(t, redis+" -> memcached://"+testserver.Memcached(t).Address, "the new store", "tokens")
 	_ = locktest.OpenFails(t, redis+" -> "+postgres+" -> "+mySQL, "more than one arrow")
 	_ = locktest.OpenFails(t, "redis://:"+locktest.Secret+"@"+testserver.UnusedAddress(t)+" -> "+postgres, "the old store")
-	if g := locktest.Open(t, redis+"prefix=b -> "+mySQL+"&prefix=b").Guarantees(); g.Readers || g.SurvivesReconnect || !g.Fair {
+	if g := locktest.Open(t, redis+"prefix=b -> "+mySQL+"&prefix=b").Guarantees(); g.Quiet || g.SurvivesReconnect || !g.Fair {
 		t.Errorf("Redis and MySQL together declare %+v", g)
 	}
 }

@@ -89,9 +89,7 @@ var leadership = property{"Leadership", []check{
 		terms, ended := f.campaign(ctx, f.openShortTTL(), &leaders)
 		first := receive(f, "the first leads", terms, timeout)
 		nextTerms, nextEnded := f.campaign(f.Context(), f.open(), &leaders)
-		if f.guarantees.SurvivesReconnect || !f.guarantees.AcrossMachines {
-			f.awaitClaims(2) // elsewhere a place in the queue takes a connection, so Lead may poll instead
-		}
+		f.awaitClaims(2)
 		shutDown()
 		f.awaitEnd(first.ctx, context.Canceled, prompt)
 		select {

@@ -50,8 +50,7 @@ var contention = property{"Contention", []check{
 		lease := f.lock(f.openShortTTL(), name)
 		served := make(chan int, waiters)
 		var outcomes [waiters]outcome
-		// Where a place in the queue is a connection's, it lasts only for a TTL.
-		ordered := f.guarantees.Fair && (f.guarantees.SurvivesReconnect || !f.guarantees.AcrossMachines)
+		ordered := f.guarantees.Fair
 		for place := range waiters {
 			waiter := f.start(f.Context(), f.openShortTTL())
 			go func() { outcomes[place] = <-waiter; served <- place }()

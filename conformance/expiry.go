@@ -151,7 +151,7 @@ var toldFirst = property{"ToldFirst", []check{
 	{"BlackholeOnASlowLink", partitions, func(f *fixture) { f.checkToldFirst(f.TTL / 40) }},
 	{"Cut", network, func(f *fixture) {
 		a := f.open() // the closed connection must report the loss, not a failed renewal
-		if f.guarantees.SurvivesReconnect {
+		if a.Guarantees().SurvivesReconnect {
 			a = f.openShortTTL()
 		}
 		lease := f.lock(a, name)

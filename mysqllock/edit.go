@@ -6,13 +6,13 @@ import (
 	sqldriver "database/sql/driver"
 	"time"
 
-	"github.com/distlock/distlock/internal/driverkit/leasemode"
 	"github.com/distlock/distlock/internal/driverkit/leases"
+	"github.com/distlock/distlock/internal/sqlstore"
 )
 
 // Edit sends the whole transaction in one message. The edits that would not fit into it are left for the next.
-func (l leaseStore) Edit(ctx context.Context, edits []leases.Edit) (leases.Reply, error) {
-	s, reply := l.store, leasemode.AllLocked(edits)
+func (s *store) Edit(ctx context.Context, edits []leases.Edit) (leases.Reply, error) {
+	reply := sqlstore.AllLocked(edits)
 	edits = edits[:fitting(edits, s.preflight.variables().number("max_allowed_packet"))]
 	script, rollback := s.editScript(edits)
 	var (
@@ -24,8 +24,8 @@ func (l leaseStore) Edit(ctx context.Context, edits []leases.Edit) (leases.Reply
 	for i := range values {
 		columns = append(columns, &values[i])
 	}
-	err := s.aux.withTables(ctx, func() error {
-		return s.aux.withConn(ctx, func(conn *sql.Conn) error {
+	err := s.withTables(ctx, func() error {
+		return s.withConn(ctx, func(conn *sql.Conn) error {
 			err := conn.QueryRowContext(ctx, script).Scan(columns...)
 			if isContention(err) {
 				micros = 0
@@ -38,7 +38,7 @@ func (l leaseStore) Edit(ctx context.Context, edits []leases.Edit) (leases.Reply
 		})
 	})
 	if err != nil || micros == 0 {
-		return reply, s.adviseOnLeases(err)
+		return reply, err
 	}
 	s.recordSequence(sequence)
 	reply.Now, reply.Waited = time.UnixMicro(micros), time.Duration(micros-began)*time.Microsecond

@@ -17,11 +17,7 @@ import (
 	"github.com/distlock/distlock/internal/driverkit/dialer"
 )
 
-var (
-	errClosed    = fmt.Errorf("%w: the connection is closed", driver.ErrUnavailable)
-	errStalled   = fmt.Errorf("%w: the server has not answered for too long", driver.ErrUnavailable)
-	errStaleConn = fmt.Errorf("%w: the server has become read-only, or a proxy has moved the connection to another session", driver.ErrUnavailable)
-)
+var errStaleConn = fmt.Errorf("%w: the server has become read-only, or a proxy has moved the connection to another session", driver.ErrUnavailable)
 
 // A readOnlyError refuses a new connection to a server that is not the primary.
 type readOnlyError struct{ setting string }
@@ -32,7 +28,6 @@ func (e readOnlyError) Error() string {
 
 // The error numbers that the code acts on.
 const (
-	noSuchThread = 1094
 	noSuchTable  = 1146
 	lockTimedOut = 1205
 	deadlock     = 1213
@@ -68,7 +63,6 @@ var serverErrors = []struct {
 	{numbers: []uint16{1129, 1130}, advice: "have an administrator allow connections from this host"},
 	{numbers: []uint16{1044, 1049}, advice: "check the database's name in the URL's path, and that the user has rights in it"},
 	{numbers: []uint16{1142, 1143}, advice: "have a user who may create tables run this in the same database:\n" + schemaSQL + grantSQL},
-	{numbers: []uint16{1095}, advice: "connect as the holder's user, or as one with the right CONNECTION ADMIN"},
 	{numbers: []uint16{1153}, advice: "raise the server's max_allowed_packet to 1M"},
 }
 

@@ -34,7 +34,7 @@ func (d database) dump() string {
 func TestFailover(t *testing.T) {
 	t.Parallel()
 	first, second := testserver.MySQL(t), testserver.MySQL(t)
-	for _, mode := range []string{"named", "row", "lease"} {
+	for _, mode := range []string{"named", "row"} {
 		t.Run("Switchover/"+mode, func(t *testing.T) { switchover(newDatabase(t, first), second, mode) })
 		t.Run("Restore/"+mode, func(t *testing.T) { restore(newDatabase(t, first), mode) })
 	}

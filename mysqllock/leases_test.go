@@ -11,11 +11,12 @@ import (
 	"github.com/distlock/distlock/mysqllock"
 )
 
-func TestLeaseMode(t *testing.T) {
+func TestRecords(t *testing.T) {
 	t.Parallel()
 	server := testserver.MySQL(t)
 	admin, url := testserver.MySQLDB(t, server), testserver.MySQLURL(server.Address)
-	locktest.LeaseMode(t, url, admin, "lock_key", "named", "row")
+	locktest.SQLRecords(t, url, admin, "lock_key")
+	t.Run("Modes", func(t *testing.T) { locktest.SQLModes(t, url) })
 
 	// With this setting, an insert that meets a row would count as written.
 	t.Run("ClientThatCountsFoundRowsIsExcluded", func(t *testing.T) {
@@ -30,9 +31,9 @@ func TestLeaseMode(t *testing.T) {
 	})
 }
 
-func TestLeaseModeWithSmallPages(t *testing.T) {
+func TestSmallPages(t *testing.T) {
 	t.Parallel()
-	url := testserver.MySQLURL(testserver.MySQL(t, "innodb_page_size=8k").Address) + "&mode=lease"
+	url := testserver.MySQLURL(testserver.MySQL(t, "innodb_page_size=8k").Address)
 	name := strings.Repeat("n", 1024)
 	locktest.Cycle(t, locktest.Open(t, url), name)
 	_, err := locktest.Open(t, url, distlock.WithPrefix(strings.Repeat("/", 200))).Mutex(name).TryLock(t.Context())
@@ -41,20 +42,13 @@ func TestLeaseModeWithSmallPages(t *testing.T) {
 	}
 }
 
-func TestLongLeaseMode(t *testing.T) {
-	url := testserver.MySQLURL(testserver.MySQL(t).Address) + "&mode=lease"
-	t.Run("LastRelease", func(t *testing.T) { locktest.ExcludesTheLastRelease(t, testserver.Root(), url) })
-	locktest.FleetAt(url).HoldsUnderContention(t)
+func TestLongContention(t *testing.T) {
+	url := testserver.MySQLURL(testserver.MySQL(t).Address)
+	t.Run("LastRelease", func(t *testing.T) { locktest.ExcludesTheLastRelease(t, testserver.Root(), url, false) })
+	locktest.FleetAt(url + "&mode=lease").HoldsUnderContention(t)
 }
 
 func TestFleet(t *testing.T) {
 	t.Parallel()
-	for _, mode := range []string{"named", "row"} {
-		t.Run(mode, func(t *testing.T) {
-			t.Parallel()
-			locktest.FleetIsServed(t, func(t *testing.T) string {
-				return testserver.MySQLURL(testserver.MySQL(t, "max_connections=100").Address) + "&mode=" + mode
-			})
-		})
-	}
+	locktest.FleetIsServed(t, testserver.MySQLURL(testserver.MySQL(t, "max_connections=100").Address))
 }

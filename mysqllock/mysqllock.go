@@ -1,4 +1,4 @@
-// Package mysqllock keeps locks in MySQL or MariaDB, as named locks, row locks or rows that expire.
+// Package mysqllock keeps locks in MySQL or MariaDB, as rows that expire, together with named locks or row locks.
 //
 // Importing it registers the schemes mysql and mariadb. See docs/mysql.md.
 package mysqllock

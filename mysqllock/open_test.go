@@ -151,14 +151,11 @@ func limitedUserFollowsTheAdvice(d database) {
 	locktest.Succeeds(once.Do(d.Context(), a, "key", time.Millisecond, func(context.Context) ([]byte, error) { return nil, nil }))(d)
 	locktest.Eventually(d, "the result is removed", func() bool { return d.value("SELECT COUNT(*) FROM distlock_results") == "0" })
 	locktest.Must(d, errors.Join(a.Close(), b.Close()))
-	d.expect("SELECT COUNT(*) FROM distlock_claims", "0")
+	d.expect("SELECT COUNT(*) FROM distlock_leases WHERE LOCATE('\\n', value)", "0")
 
 	locktest.Lock(d, locktest.Open(d, d.url), "root's")
 	operator := locktest.Open(d, url)
-	err := operator.Break(d.Context(), locktest.Succeeds(operator.Inspect(d.Context(), "root's"))(d).Holders[0])
-	if err == nil || !strings.Contains(err.Error(), "CONNECTION ADMIN") {
-		d.Errorf("Break of another user's lock: %v", err)
-	}
+	locktest.Must(d, operator.Break(d.Context(), locktest.Succeeds(operator.Inspect(d.Context(), "root's"))(d).Holders[0]))
 	d.exec("REVOKE UPDATE ON distlock_sequence FROM " + user)
 	if _, err := operator.Mutex("job").Lock(locktest.Within(d, locktest.Timeout)); err == nil || !strings.Contains(err.Error(), "GRANT") || errors.Is(err, distlock.ErrUnavailable) {
 		d.Errorf("Lock without a right: %v", err)
@@ -211,9 +208,10 @@ func yourSettingsChangeNothing(d database) {
 		config := locktest.Succeeds(mysql.ParseDSN("root@tcp(" + d.server.Address + ")/" + d.name + "?" + params))(d)
 		locker := locktest.Succeeds(mysqllock.New(d.Context(), config, mysqllock.WithRowLocks()))(d)
 		d.Cleanup(func() { _ = locker.Close() })
-		leases := []*distlock.Lease{locktest.Lock(d, locker, "a"), locktest.Lock(d, locker, "b")}
+		locktest.Lock(d, locker, "a")
+		locktest.Lock(d, locker, "b")
 		locktest.Refused(d, other, "a")
-		if line := locktest.Succeeds(locker.Inspect(d.Context(), "b"))(d); len(line.Holders) != 1 || line.Holders[0].Token != leases[1].Token() {
+		if line := locktest.Succeeds(locker.Inspect(d.Context(), "b"))(d); len(line.Holders) != 1 || line.Holders[0].Foreign {
 			d.Errorf("%s: Inspect gives %+v", params, line)
 		}
 		first := strings.Repeat("é", 4096)
@@ -223,7 +221,7 @@ func yourSettingsChangeNothing(d database) {
 			}
 		}
 		locktest.Must(d, locker.Close())
-		d.expect("SELECT COUNT(*) FROM distlock_claims", "0")
+		d.expect("SELECT COUNT(*) FROM distlock_leases WHERE LOCATE('\\n', value)", "0")
 	}
 }
 

@@ -1,36 +1,31 @@
 package mysqllock
 
 import (
-	"fmt"
+	"math"
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/leasemode"
+	"github.com/distlock/distlock/internal/sqlstore"
 )
 
-type settings struct {
-	rowLocks bool
-	leases   bool
-	maxConns int
-}
+type settings struct{ sqlstore.Settings }
 
-var defaults = settings{maxConns: 20}
+var defaults = settings{sqlstore.Settings{MaxConns: 20, MaxLocks: math.MaxInt}}
 
 type setting func(*settings)
 
 func (setting) Backend() string { return "mysqllock" }
 
 // WithRowLocks holds each lock with SELECT … FOR UPDATE, like the URL's mode=row.
-func WithRowLocks() distlock.Option { return setting(func(s *settings) { s.rowLocks = true }).add }
+func WithRowLocks() distlock.Option { return setting(func(s *settings) { s.Rows = true }).add }
 
-// WithLeases keeps each hold as a committed row that expires, like the URL's mode=lease.
-// Such Lockers do not exclude those in the other modes, so a prefix must have only one kind.
-func WithLeases() distlock.Option { return setting(func(s *settings) { s.leases = true }).add }
+// WithLeases takes no named lock, like the URL's mode=lease. A hold then outlasts its connection.
+func WithLeases() distlock.Option { return setting(func(s *settings) { s.Leases = true }).add }
 
-// WithMaxConns caps the connections on which the Locker holds and awaits locks,
-// like the URL's max_conns. The default is 20.
+// WithMaxConns caps the connections on which the Locker holds the server's locks, or in
+// lease mode all its connections, like the URL's max_conns. The default is 20.
 func WithMaxConns(count int) distlock.Option {
-	return setting(func(s *settings) { s.maxConns = count }).add
+	return setting(func(s *settings) { s.MaxConns = count }).add
 }
 
 func (change setting) add(config *driver.Config) { config.Settings = append(config.Settings, change) }
@@ -41,11 +36,5 @@ func (s *settings) apply(config driver.Config) error {
 			change(s)
 		}
 	}
-	if s.maxConns < 1 {
-		return fmt.Errorf("WithMaxConns(%d): give 1 or more", s.maxConns)
-	}
-	if s.leases {
-		return leasemode.Check(config, s.rowLocks)
-	}
-	return nil
+	return s.Check(config)
 }

@@ -43,15 +43,15 @@ func (p *preflight) check(server variables) error {
 func (p *preflight) variables() variables { return *p.latest.Load() }
 
 // warnIfReplica is silent if the server does not say. MySQL tells only a user who may read performance_schema.
-func (p *preflight) warnIfReplica(ctx context.Context, aux auxPool) {
+func (s *store) warnIfReplica(ctx context.Context) {
 	statement := `SELECT COUNT(*) FROM performance_schema.replication_applier_status
 		WHERE service_state = 'ON' AND channel_name NOT LIKE 'group_replication%'`
-	if strings.Contains(p.variables()["version"], "MariaDB") {
+	if strings.Contains(s.preflight.variables()["version"], "MariaDB") {
 		statement = `SELECT variable_value FROM information_schema.global_status WHERE variable_name = 'SLAVES_RUNNING'`
 	}
 	var channels int
-	if aux.query(ctx, statement, nil, &channels) == nil && channels > 0 {
-		p.logger.Warn("distlock: read_only is OFF, but this server replicates from another, and locks are not replicated; " +
+	if s.query(ctx, statement, nil, &channels) == nil && channels > 0 {
+		s.config.Logger.Warn("distlock: read_only is OFF, but this server replicates from another, whose Lockers would not see its locks; " +
 			"give the primary's address and set read_only here, or make sure that every Locker uses this server")
 	}
 }

@@ -8,22 +8,15 @@ import (
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/sqlstore"
 )
 
-// results keeps each result in a row of distlock_results.
-type results struct{ *store }
-
-func (r results) Load(ctx context.Context, key string) ([]byte, error) {
-	kept, err := r.LoadResult(ctx, key)
-	return kept.Value, err
-}
-
 // LoadResult is called for every repeat of a key, so it checks for the primary in the same statement as the read.
-func (r results) LoadResult(ctx context.Context, key string) (driver.Result, error) {
+func (s *store) LoadResult(ctx context.Context, key string) (driver.Result, error) {
 	statement := `SELECT ` + isPrimary + `, COALESCE(token, 0), value FROM (SELECT 1) AS one LEFT JOIN distlock_results
-		ON prefix = ` + literal(r.config.Prefix) + ` AND name = ` + literal(key) + ` AND expires > ` + serverMicros
+		ON prefix = ` + literal(s.config.Prefix) + ` AND name = ` + literal(key) + ` AND expires > ` + serverMicros
 	kept := driver.Result{Key: key}
-	err := r.aux.withConn(ctx, func(conn *sql.Conn) error {
+	err := s.withConn(ctx, func(conn *sql.Conn) error {
 		var primary bool
 		if err := conn.QueryRowContext(ctx, statement).Scan(&primary, &kept.Token, &kept.Value); err != nil || primary {
 			return err
@@ -38,24 +31,24 @@ func (r results) LoadResult(ctx context.Context, key string) (driver.Result, err
 
 // Save relies on assignments being made from left to right. The first decides
 // whose token the row has, and the others change the row only if that is this token.
-func (r results) Save(ctx context.Context, kept driver.Result) error {
-	return r.aux.write(ctx, fmt.Sprintf(`INSERT INTO distlock_results VALUES (%[1]s, %[2]d, %[3]s + %[4]d, %[5]s) ON DUPLICATE KEY UPDATE
+func (s *store) Save(ctx context.Context, kept driver.Result) error {
+	return s.write(ctx, fmt.Sprintf(`INSERT INTO distlock_results VALUES (%[1]s, %[2]d, %[3]s + %[4]d, %[5]s) ON DUPLICATE KEY UPDATE
 		token = IF(token <= %[2]d OR expires <= %[3]s, %[2]d, token),
 		value = IF(token = %[2]d, VALUES(value), value),
 		expires = IF(token = %[2]d, VALUES(expires), expires)`,
-		literal(r.config.Prefix)+", "+literal(kept.Key), kept.Token, serverMicros, result.Milliseconds(kept.Keep)*1000, literal(kept.Value)))
+		literal(s.config.Prefix)+", "+literal(kept.Key), kept.Token, serverMicros, result.Milliseconds(kept.Keep)*1000, literal(kept.Value)))
 }
 
-func (r results) Sweep(ctx context.Context) (time.Duration, error) {
+func (s *store) Sweep(ctx context.Context) (time.Duration, error) {
 	for {
 		var left sql.NullInt64
-		if err := r.aux.queryIfExists(ctx, `SELECT MIN(expires) - `+serverMicros+` FROM distlock_results`, nil, &left); err != nil || !left.Valid {
-			return 0, err
+		if err := s.query(ctx, `SELECT MIN(expires) - `+serverMicros+` FROM distlock_results`, nil, &left); err != nil || !left.Valid {
+			return 0, ignoreMissingTable(err)
 		}
 		if left.Int64 > 0 {
 			return time.Duration(left.Int64) * time.Microsecond, nil
 		}
-		if err := r.aux.exec(ctx, fmt.Sprintf(`DELETE FROM distlock_results WHERE expires <= %s ORDER BY expires LIMIT %d`, serverMicros, pageSize)); err != nil {
+		if err := s.exec(ctx, fmt.Sprintf(`DELETE FROM distlock_results WHERE expires <= %s ORDER BY expires LIMIT %d`, serverMicros, sqlstore.PageSize)); err != nil {
 			return 0, err
 		}
 	}

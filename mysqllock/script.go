@@ -40,7 +40,7 @@ func (v scriptValues) expand(name string) string {
 // rollback must follow if the message fails.
 func (s *store) editScript(edits []leases.Edit) (message, rollback string) {
 	v := scriptValues{
-		"requirePrimary": onlyOnPrimary, "idleTimeout": s.leaseIdleTimeout(), "now": serverMicros,
+		"requirePrimary": onlyOnPrimary, "idleTimeout": s.poolTimeout(), "now": serverMicros,
 		"header": leases.NewHeader(), "version": fmt.Sprint(1 + rand.Int64N(math.MaxInt64)),
 		"lockWait":  fmt.Sprint(leases.LockWait(s.config.TTL).Milliseconds()),
 		"queueWait": fmt.Sprint(edits[0].QueueWait(s.config.TTL).Milliseconds()),

@@ -21,8 +21,8 @@ func (s *store) recordSequence(drawn int64) int64 {
 	return s.sequence
 }
 
-// raise moves the counter, which serves every name and prefix, up to above. Its result allows for lost commits as a draw does.
-func (s *store) raise(ctx context.Context, above int64) (highest int64, err error) {
+// Raise moves the counter, which serves every name and prefix, up to above. Its result allows for lost commits as a draw does.
+func (s *store) Raise(ctx context.Context, above int64) (highest int64, err error) {
 	script := fmt.Sprintf(`SELECT GREATEST(COALESCE(MAX(latest), 0), %s, %d) FROM distlock_sequence`, serverMicros, s.recordSequence(0))
 	if above > 0 {
 		// InnoDB shows a commit before it is on disk, and does not flush for a statement that changes
@@ -30,7 +30,7 @@ func (s *store) raise(ctx context.Context, above int64) (highest int64, err erro
 		script = fmt.Sprintf(`INSERT INTO distlock_sequence VALUES (1, %d), (1, 0)
 			ON DUPLICATE KEY UPDATE latest = IF(VALUES(latest) > 0, GREATEST(latest + 1, VALUES(latest)), latest - 1); `, above+1) + script
 	}
-	if err := s.aux.withTables(ctx, func() error { return s.aux.query(ctx, script, nil, &highest) }); err != nil {
+	if err := s.withTables(ctx, func() error { return s.query(ctx, script, nil, &highest) }); err != nil {
 		return 0, err
 	}
 	s.recordSequence(above)

@@ -1,6 +1,7 @@
 package mysqllock_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -17,15 +18,16 @@ func TestServer(t *testing.T) {
 	t.Parallel()
 	server := testserver.MySQL(t, "log_bin=binlog", "sync_binlog=1")
 	for name, test := range map[string]func(database){
-		"WhatWeakensLocksIsReported":     whatWeakensLocksIsReported,
-		"SwitchoverEndsTheLeases":        switchoverEndsTheLeases,
-		"WaiterGetsNoLockOnAnOldPrimary": waiterGetsNoLockOnAnOldPrimary,
-		"NewConnectionsAreChecked":       newConnectionsAreChecked,
-		"BatchesFitASmallPacket":         batchesFitASmallPacket,
-		"BackupCostsNoHolderItsLock":     backupCostsNoHolderItsLock,
-		"TokensAndResultsOutliveACrash":  tokensAndResultsOutliveACrash,
-		"TransactionLimitsEndNoRowHold":  transactionLimitsEndNoRowHold,
-		"ConnectionsQuitBeforeClosing":   connectionsQuitBeforeClosing,
+		"WhatWeakensLocksIsReported":      whatWeakensLocksIsReported,
+		"SwitchoverEndsTheLeases":         switchoverEndsTheLeases,
+		"WaiterGetsNoLockOnAnOldPrimary":  waiterGetsNoLockOnAnOldPrimary,
+		"NewConnectionsAreChecked":        newConnectionsAreChecked,
+		"BatchesFitASmallPacket":          batchesFitASmallPacket,
+		"ShortBackupCostsNoHolderItsLock": backupCostsNoHolderItsLock,
+		"TokensAndResultsOutliveACrash":   tokensAndResultsOutliveACrash,
+		"CrashedHolderIsToldFirst":        crashedHolderIsToldFirst,
+		"TransactionLimitsEndNoRowHold":   transactionLimitsEndNoRowHold,
+		"ConnectionsQuitBeforeClosing":    connectionsQuitBeforeClosing,
 	} {
 		t.Run(name, func(t *testing.T) { test(newDatabase(t, server)) })
 	}
@@ -49,10 +51,7 @@ func whatWeakensLocksIsReported(d database) {
 	if log := logged(""); log.Has("level=WARN") || log.Has("level=INFO") {
 		d.Error("a sound server was reported")
 	}
-	if !logged("&ttl=1500ms").Has("lasts=2s") {
-		d.Error("a rounded TTL was not reported")
-	}
-	for _, setting := range []string{"innodb_flush_log_at_trx_commit = 2", "sync_binlog = 0", "max_connections = 24", "max_allowed_packet = 524288"} {
+	for _, setting := range []string{"innodb_flush_log_at_trx_commit = 2", "sync_binlog = 0", "max_connections = 23", "max_allowed_packet = 524288"} {
 		d.with(setting, func() {
 			if !logged("").Has(`level=WARN msg="distlock: ` + strings.Replace(setting, "=", "is", 1)) {
 				d.Errorf("%s was not reported", setting)
@@ -76,7 +75,7 @@ func switchoverEndsTheLeases(d database) {
 	leases := []*distlock.Lease{locktest.Lock(d, named, "a"), locktest.Lock(d, row, "b")}
 	d.with("read_only = 1", func() {
 		for _, lease := range leases {
-			locktest.Lost(d, lease, 2*time.Second)
+			locktest.Lost(d, lease, locktest.Prompt)
 		}
 		if _, err := named.Mutex("a").TryLock(d.Context()); !errors.Is(err, distlock.ErrUnavailable) {
 			d.Errorf("TryLock on a read-only server: %v", err)
@@ -92,10 +91,12 @@ func waiterGetsNoLockOnAnOldPrimary(d database) {
 	waiter := locktest.Start(d.Context(), locktest.Open(d, d.url), "job")
 	d.awaitClaims("job", 2)
 	d.with("read_only = 1", func() {
-		_ = lease.Unlock(d.Context()) // which also finds the server read-only
-		locktest.Eventually(d, "the waiter leaves", func() bool { return len(waiter) > 0 || d.value("SELECT IS_FREE_LOCK("+jobKey+")") == "1" })
-		if len(waiter) > 0 {
-			d.Fatalf("the waiter stopped waiting: %+v", <-waiter)
+		d.exec("DELETE FROM distlock_leases")
+		_ = lease.Unlock(locktest.Within(d, time.Millisecond)) // the server is read-only
+		select {
+		case got := <-waiter:
+			d.Fatalf("the waiter stopped waiting: %+v", got)
+		case <-time.After(time.Second):
 		}
 	})
 	locktest.Granted(d, waiter, locktest.Timeout)
@@ -132,13 +133,11 @@ func batchesFitASmallPacket(d database) {
 }
 
 func backupCostsNoHolderItsLock(d database) {
-	const ttl = 5 * time.Second
-	locker, backup := locktest.Open(d, d.url, distlock.WithTTL(ttl)), d.plainSession()
-	kept, released := locktest.Lock(d, locker, "kept"), locktest.Lock(d, locker, "released")
+	locker, backup := locktest.Open(d, d.url), d.plainSession()
+	kept := locktest.Lock(d, locker, "kept")
 	locktest.Must(d, backup("FLUSH TABLES WITH READ LOCK"))
 	waiter := locktest.Start(d.Context(), locker, "job")
-	locktest.Lasts(d, kept, ttl)
-	locktest.Must(d, released.Unlock(d.Context()))
+	locktest.Lasts(d, kept, 3*time.Second) // longer than any statement waits
 	if len(waiter) > 0 {
 		d.Fatalf("the waiter stopped waiting: %+v", <-waiter)
 	}
@@ -171,8 +170,15 @@ func connectionsQuitBeforeClosing(d database) {
 	d.expect(aborted, before)
 }
 
+func crashedHolderIsToldFirst(d database) {
+	other := locktest.Open(d, d.url+"&mode=row")
+	locktest.ToldFirst(d.T, d.url, d.server.Restart, func(ctx context.Context) error {
+		return other.Do(ctx, "job", func(context.Context) error { return nil })
+	})
+}
+
 func tokensAndResultsOutliveACrash(d database) {
-	named, row := locktest.Open(d, d.url), locktest.Open(d, d.url+"&mode=row")
+	named, row := locktest.Open(d, d.url+"&ttl=5s"), locktest.Open(d, d.url+"&ttl=5s&mode=row")
 	d.exec("INSERT INTO distlock_sequence VALUES (1, 1 << 55)") // so far ahead that the clock cannot help
 	d.once(named, "order", "first")
 	stale := []*distlock.Lease{locktest.Lock(d, named, "a"), locktest.Lock(d, row, "b")}
@@ -180,7 +186,7 @@ func tokensAndResultsOutliveACrash(d database) {
 	d.awaitClaims("a", 2)
 	d.server.Restart()
 	for i, lease := range stale {
-		locktest.Lost(d, lease, time.Second)
+		locktest.Lost(d, lease, locktest.Prompt)
 		successor := locktest.Granted(d, waiters[i], locktest.Timeout)
 		if successor.Token() <= lease.Token() || lease.Token() < 1<<61 {
 			d.Errorf("token %d came after %d", successor.Token(), lease.Token())

@@ -8,29 +8,12 @@ import (
 //go:embed schema.sql
 var schemaSQL string
 
-//go:embed leases.sql
-var leasesSQL string
-
-const grantLeasesSQL = `GRANT SELECT, INSERT, UPDATE, DELETE ON distlock_leases TO the_user;`
-
 const grantSQL = `GRANT SELECT, INSERT, UPDATE ON distlock_sequence TO the_user;
 GRANT SELECT, INSERT, UPDATE ON distlock_rows TO the_user;
-GRANT SELECT, INSERT, UPDATE, DELETE ON distlock_claims TO the_user;
+GRANT SELECT, INSERT, UPDATE, DELETE ON distlock_leases TO the_user;
 GRANT SELECT, INSERT, UPDATE, DELETE ON distlock_results TO the_user;`
 
-// A marker is a named lock that excludes nobody, and only shows that its holder
-// is alive. These prefixes of their names are a stored format.
 const (
-	connMarker  = "distlock-session-" // followed by the connection's id
-	claimMarker = "distlock-claim-"   // followed by random text
-)
-
-const (
-	// pageSize is the most rows that one statement lists or deletes.
-	pageSize = 256
-
-	// markerColumn is the name of the marker of a row in distlock_claims.
-	markerColumn = `CONVERT(marker USING ascii)`
 	// serverMicros is the server's clock in Unix microseconds, in any time zone.
 	serverMicros = `TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))`
 

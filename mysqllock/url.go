@@ -45,13 +45,13 @@ func open(ctx context.Context, target driver.URL, config driver.Config) (driver.
 	client.User = cmp.Or(user, client.User)
 	mode, modeErr := lockurl.TakeChoice(params, "mode", "named", "row", "lease")
 	cleartext, cleartextErr := lockurl.TakeChoice(params, "allowcleartextpasswords", "false", "true", "0", "1")
-	chosen.rowLocks, chosen.leases, client.AllowCleartextPasswords = mode == "row", mode == "lease", cleartext == "true" || cleartext == "1"
+	chosen.Rows, chosen.Leases, client.AllowCleartextPasswords = mode == "row", mode == "lease", cleartext == "true" || cleartext == "1"
 	for _, key := range ignoredParams {
 		params.Del(key)
 	}
 	var milliseconds int
 	err := cmp.Or(modeErr, cleartextErr,
-		lockurl.TakeCount(params, "max_conns", 1, &chosen.maxConns),
+		lockurl.TakeCount(params, "max_conns", 1, &chosen.MaxConns),
 		lockurl.TakeDuration(params, "timeout", &client.Timeout),
 		lockurl.TakeCount(params, "connect-timeout", 0, &milliseconds),
 		takeAddress(target, client),

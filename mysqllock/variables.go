@@ -31,13 +31,7 @@ func (v variables) foldsNames() bool { return v.number("lower_case_table_names")
 
 func (v variables) inGroup() bool { return v["group_replication_group_name"] != "" }
 
-// batchLimit is the most steps in one batch. The server closes a connection whose statement exceeds max_allowed_packet.
-func (v variables) batchLimit() int {
-	const stepBytes = 8 << 10 // more than a step with the longest name, prefix and owner needs
-	return min(v.number("max_allowed_packet")/stepBytes, 128)
-}
-
-// longestKey is the length of lock_key in leases.sql, which has room for any prefix and name.
+// longestKey is the length of lock_key in schema.sql, which has room for any prefix and name.
 const longestKey = 1800
 
 // longestKey is less on a server with small pages, since InnoDB allows a key three sixteenths of a page.

@@ -1,11 +1,9 @@
 package pglock_test
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"testing"
-	"time"
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/testkit/locktest"
@@ -14,46 +12,12 @@ import (
 
 func TestCapNeverDeadlocksAndWaitersGetTheirTurn(t *testing.T) {
 	url := testserver.PostgresURL(testserver.Postgres(t).Address)
-	inBothModes(t, url+"&max_locks=2&max_conns=2", func(t *testing.T, url string) {
-		locker := locktest.Open(t, url)
-		first := locktest.Lock(t, locker, "first")
-		locktest.Lock(t, locker, "second")
-		if _, err := locker.Mutex("tried").TryLock(t.Context()); !errors.Is(err, distlock.ErrCapacity) {
-			t.Errorf("TryLock: %v", err)
-		}
-		if _, err := locker.Mutex("nested").Lock(first.Context()); !errors.Is(err, distlock.ErrCapacity) {
-			t.Errorf("a nested Lock: %v", err)
-		}
-		const waiters = 20
-		served := make(chan error, waiters)
-		for i := range waiters {
-			go func() {
-				served <- locker.Do(locktest.Within(t, locktest.Timeout), fmt.Sprint(i), func(context.Context) error { return nil })
-			}()
-		}
-		locktest.Must(t, first.Unlock(t.Context()))
-		for range waiters {
-			locktest.Must(t, <-served)
-		}
-	})
+	inBothModes(t, url+"&max_locks=2&max_conns=2", func(t *testing.T, url string) { locktest.AtItsCap(t, locktest.Open(t, url)) })
 }
 
-func TestWaiterWithoutAConnectionStillGetsAFreeLock(t *testing.T) {
-	server := testserver.Postgres(t)
-	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
-	holder, capped := locktest.Open(t, url), locktest.Open(t, url+"&max_conns=2&application_name=capped")
-	locktest.Lock(t, holder, "slow")
-	quick := locktest.Lock(t, holder, "quick")
-	locktest.Start(t.Context(), capped, "slow")
-	awaitClaims(t, admin, "slow", 2)
-	waiter := locktest.Start(t.Context(), capped, "quick")
-	locktest.Lasts(t, quick, time.Second) // lets the second waiter poll several times
-	awaitClaims(t, admin, "quick", 1)
-	locktest.Must(t, quick.Unlock(t.Context()))
-	locktest.Granted(t, waiter, locktest.Timeout/10)
-	if conns := number(t, admin, "SELECT count(*) FROM pg_stat_activity WHERE application_name = 'capped'"); conns != 2 {
-		t.Errorf("%d connections", conns)
-	}
+func TestFleet(t *testing.T) {
+	t.Parallel()
+	locktest.FleetIsServed(t, testserver.PostgresURL(testserver.Postgres(t, "max_connections=100").Address))
 }
 
 func TestFullLockTableCostsNoHolderItsLock(t *testing.T) {

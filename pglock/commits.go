@@ -28,7 +28,7 @@ var (
 	errUnreplicated = fmt.Errorf("%w: a commit was cancelled before the synchronous standby had it", driver.ErrUnavailable)
 )
 
-// A commitWatch keeps the auxiliary pool from filling the server while the synchronous standby is away.
+// A commitWatch keeps the pool from filling the server while the synchronous standby is away.
 //
 // A backend that waits for the standby does not notice that its client has left. So after a commit
 // has been abandoned, new connections are made one at a time, and are closed while such a backend
@@ -39,18 +39,12 @@ type commitWatch struct {
 	probing       chan struct{}
 }
 
-// committing is onAuxiliary for a request that may wait for the standby.
-func (s *store) committing(ctx context.Context, use func(*pgx.Conn) error) error {
-	return s.onAuxiliary(ctx, func(conn *pgx.Conn) error {
-		err := use(conn)
-		if err != nil && ctx.Err() != nil && conn.IsClosed() {
-			s.commits.abandoned.Store(new(time.Now()))
-			if stop := s.commits.stopListening.Load(); stop != nil {
-				(*stop)()
-			}
-		}
-		return err
-	})
+// abandon notes that a request, which may be waiting for the standby, has been interrupted.
+func (w *commitWatch) abandon() {
+	w.abandoned.Store(new(time.Now()))
+	if stop := w.stopListening.Load(); stop != nil {
+		(*stop)()
+	}
 }
 
 // beginProbe must come before a connection is acquired, and end after.

@@ -27,22 +27,20 @@ func conformsInEveryMode(t *testing.T, url string, admin *pgxpool.Pool) {
 	inEveryMode(t, url, func(t *testing.T, url string) { conformance.Run(t, harness.Postgres(url, admin)) })
 }
 
+// The modes share nearly all their code, so the other combinations are among the topologies.
 func TestConformance(t *testing.T) {
+	t.Parallel()
 	server := testserver.Postgres(t)
-	conformsInEveryMode(t, testserver.PostgresURL(server.Address), testserver.PostgresPool(t, server))
+	plain := harness.Postgres(testserver.PostgresURL(server.Address), testserver.PostgresPool(t, server))
+	t.Run("advisory", func(t *testing.T) { conformance.Run(t, plain) })
+	t.Run("mixed", func(t *testing.T) { conformance.Run(t, harness.InRandomModes(plain)) })
 }
 
-func TestAdapted(t *testing.T) {
+func TestTopologyAdapted(t *testing.T) {
 	server := testserver.Postgres(t)
-	admin := testserver.PostgresPool(t, server)
-	inBothModes(t, testserver.PostgresURL(server.Address), func(t *testing.T, url string) {
-		conformance.RunAdapted(t, harness.Postgres(url, admin))
+	inEveryMode(t, testserver.PostgresURL(server.Address), func(t *testing.T, url string) {
+		conformance.RunAdapted(t, harness.Postgres(url, testserver.PostgresPool(t, server)))
 	})
-}
-
-func TestTopologyLeasesAdapted(t *testing.T) {
-	server := testserver.Postgres(t)
-	conformance.RunAdapted(t, harness.Postgres(testserver.PostgresURL(server.Address)+"&mode=lease", testserver.PostgresPool(t, server)))
 }
 
 func TestTopologySynchronousStandby(t *testing.T) {
@@ -76,6 +74,6 @@ func TestTopologyLimitedRoleOverTLS(t *testing.T) {
 	admin := testserver.PostgresPool(t, server)
 	url := "postgres://app:" + locktest.Secret + "@" + server.Address + "/postgres?sslmode=verify-full&sslrootcert=" + certs.CA
 	exec(t, admin, "CREATE ROLE app LOGIN PASSWORD '"+locktest.Secret+"'")
-	followAdvice(t, admin, url+"&mode=lease") // that advice covers the other modes too
+	followAdvice(t, admin, url)
 	conformsInEveryMode(t, url, admin)
 }

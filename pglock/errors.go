@@ -16,7 +16,7 @@ import (
 	"github.com/distlock/distlock/internal/driverkit/dialer"
 )
 
-const poolerModes = "mode=lease for a new prefix, and mode=row for one that other Lockers use in advisory or row mode"
+const poolerModes = "mode=lease, or mode=row if plain SQL must be kept out too"
 
 var (
 	errStandby = fmt.Errorf("%w: this Postgres is a standby or read-only, so its locks would not exclude anyone on the primary: "+
@@ -28,21 +28,17 @@ var (
 	errCockroach  = errors.New("CockroachDB is not supported, because it lacks the advisory locks of Postgres: use another store")
 	errReplaced   = fmt.Errorf("%w: the connection's server is no longer the primary", driver.ErrUnavailable)
 	errOutOfRange = fmt.Errorf("%w: the next range of tokens is not reserved yet", driver.ErrUnavailable)
-	errTimedOut   = fmt.Errorf("%w: the connection has timed out", driver.ErrUnavailable)
-	errRecovering = fmt.Errorf("%w: a request on this connection has failed, and is being undone", driver.ErrUnavailable)
-	errClosed     = fmt.Errorf("%w: the connection is closed", driver.ErrUnavailable)
-	errPostponed  = fmt.Errorf("%w: the tables are left for the first lock to set up", driver.ErrUnavailable)
 )
 
 // The SQLSTATE codes that are used outside errorTable.
 const (
 	lockTimedOut     = "55P03"
 	deadlockDetected = "40P01"
-	cancelled        = "57014"
 	outOfMemory      = "53200"
 	notPermitted     = "42501"
 	limitExceeded    = "54000"
 	noSuchTable      = "42P01"
+	noSuchFunction   = "42883"
 	readOnly         = "25006"
 	divisionByZero   = "22012"
 )
@@ -53,7 +49,10 @@ const (
 	checkParameter = "check the parameter's spelling against " + ownParams + " and those of libpq"
 )
 
-var createTablesFirst = "have a role that may create tables run this, in a schema on this role's search_path:\n" + schemaSQL + grantSQL
+var (
+	statements        = ":\n" + schemaSQL + leasesSQL + grantSQL
+	createTablesFirst = "have a role that may create tables run this, in a schema on this role's search_path" + statements
+)
 
 // errorTable classifies the errors of servers and poolers. The first row that
 // matches counts. An error that matches none is a refusal, which waiting does not cure.
@@ -74,6 +73,9 @@ var errorTable = []struct {
 	{state: "XX000", kind: driver.ErrUnavailable},
 	{state: "08", kind: driver.ErrUnavailable}, // the connection failed
 
+	{state: "P0001", text: "publication", cure: "run this on each subscriber first, and then here" + statements},
+	{state: "P0001", text: "schemas", cure: "give every role one schema with them first on its search_path. " +
+		"If the schemas are meant to be apart, run this in each" + statements},
 	{state: "28", cure: checkLogin},
 	{state: "3D", cure: checkDatabase},
 	{state: "3F", cure: createTablesFirst}, // no schema on the search_path exists
@@ -86,18 +88,18 @@ var errorTable = []struct {
 	{state: "53400"}, // a configured limit, such as temp_file_limit
 	{state: outOfMemory, kind: driver.ErrCapacity, cure: "raise the server's max_locks_per_transaction, or lower max_locks"},
 
-	{state: "0A000", text: "get_relation_info", kind: driver.ErrUnavailable},    // a standby cannot read an unlogged table
-	{state: noSuchTable, kind: driver.ErrUnavailable},                           // the next connection creates it
-	{state: "42883", text: "distlock_edit_leases", kind: driver.ErrUnavailable}, // likewise
-	{state: "42P07", kind: driver.ErrUnavailable},                               // a restore is creating the same table
-	{state: "23505", kind: driver.ErrUnavailable},                               // likewise
-	{state: "25", kind: driver.ErrUnavailable},                                  // read-only, or the transaction timed out
-	{state: "40", kind: driver.ErrUnavailable},                                  // a conflict with another transaction
-	{state: "53", kind: driver.ErrUnavailable},                                  // out of connections or disk space
-	{state: "55", kind: driver.ErrUnavailable},                                  // an object is locked, or was replaced
-	{state: "57", kind: driver.ErrUnavailable},                                  // cancelled, starting up or shutting down
-	{state: "58", kind: driver.ErrUnavailable},                                  // an I/O error
-	{state: "72", kind: driver.ErrUnavailable},                                  // the snapshot is too old
+	{state: "0A000", text: "get_relation_info", kind: driver.ErrUnavailable},           // a standby cannot read an unlogged table
+	{state: noSuchTable, kind: driver.ErrUnavailable},                                  // the next connection creates it
+	{state: noSuchFunction, text: "distlock_edit_leases", kind: driver.ErrUnavailable}, // likewise
+	{state: "42P07", kind: driver.ErrUnavailable},                                      // a restore is creating the same table
+	{state: "23505", kind: driver.ErrUnavailable},                                      // likewise
+	{state: "25", kind: driver.ErrUnavailable},                                         // read-only, or the transaction timed out
+	{state: "40", kind: driver.ErrUnavailable},                                         // a conflict with another transaction
+	{state: "53", kind: driver.ErrUnavailable},                                         // out of connections or disk space
+	{state: "55", kind: driver.ErrUnavailable},                                         // an object is locked, or was replaced
+	{state: "57", kind: driver.ErrUnavailable},                                         // cancelled, starting up or shutting down
+	{state: "58", kind: driver.ErrUnavailable},                                         // an I/O error
+	{state: "72", kind: driver.ErrUnavailable},                                         // the snapshot is too old
 }
 
 func sqlState(err error) string {
@@ -113,7 +115,7 @@ func classify(err error) error {
 	switch {
 	case !fromServer:
 		return classifyClientError(err)
-	case refusal.Code == divisionByZero: // see backendGuard
+	case refusal.Code == divisionByZero: // see guard
 		return errTransactionPooler
 	}
 	for _, row := range errorTable {

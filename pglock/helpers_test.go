@@ -45,7 +45,7 @@ func followAdvice(t *testing.T, admin *pgxpool.Pool, url string) {
 	exec(t, admin, strings.ReplaceAll(advice, "the_role", "app"))
 }
 
-type lockFunc = func(context.Context) (*distlock.Lease, error)
+type lockFunc = locktest.Take
 
 // start calls lock in the background.
 func start(ctx context.Context, lock lockFunc) <-chan locktest.Outcome {

@@ -29,7 +29,7 @@ func TestLazyLocker(t *testing.T) {
 		locker := locktest.Open(t, url)
 		assumed := locker.Guarantees()
 		locktest.Must(t, locker.Ping(t.Context()))
-		if assumed.Quiet = assumed.Quiet || assumed.SurvivesReconnect; assumed != locker.Guarantees() {
+		if assumed.Quiet = true; assumed != locker.Guarantees() {
 			t.Errorf("the guarantees were %+v, and are %+v", assumed, locker.Guarantees())
 		}
 

@@ -6,14 +6,13 @@ import (
 	"fmt"
 	"math"
 	"math/rand/v2"
-	"strconv"
 	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/distlock/distlock/internal/driverkit/leasemode"
 	"github.com/distlock/distlock/internal/driverkit/leases"
+	"github.com/distlock/distlock/internal/sqlstore"
 )
 
 const (
@@ -22,78 +21,68 @@ const (
 	readLeases = fromLeases + `key = ANY($1::bytea[])) AS leases ON true`
 	listLeases = fromLeases + `key >= $1::bytea AND key < $2::bytea ORDER BY key LIMIT $3::int) AS leases ON true`
 	editLeases = `CALL distlock_edit_leases($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17,
-		$18, $19, $20, NULL, NULL, NULL, NULL, NULL)`
+		$18, $19, $20, $21, $22, NULL, NULL, NULL, NULL, NULL, NULL)`
 	emptyLeases = `WITH distlock_leases (key, version, value) AS (SELECT ''::bytea, 0::bigint, ''::bytea WHERE false) `
 )
 
-// A leaseStore is lease mode's [leases.Store]. Each record is a row of distlock_leases, and
-// its version is a random number. Every request goes through the auxiliary pool.
-type leaseStore struct {
-	store *store
-	// listener ends the ids of the Locker's entries, and the name of its own channel.
-	listener string
-}
-
-func (l *leaseStore) Read(ctx context.Context, keys []string) (leases.Reply, error) {
+func (s *store) Read(ctx context.Context, keys []string) (leases.Reply, error) {
 	wanted := make([][]byte, len(keys))
 	for i, key := range keys {
 		wanted[i] = []byte(key)
 	}
-	reply, err := l.query(ctx, readLeases, wanted)
-	return leasemode.InOrder(reply, keys), err
+	reply, err := s.readRecords(ctx, readLeases, wanted)
+	return sqlstore.InOrder(reply, keys), err
 }
 
-func (l *leaseStore) List(ctx context.Context, prefix, cursor string) (leases.Reply, error) {
-	reply, err := l.query(ctx, listLeases, []byte(max(prefix, cursor)), []byte(leasemode.End(prefix)), leasemode.PageSize)
-	return leasemode.Page(reply), err
+func (s *store) List(ctx context.Context, prefix, cursor string) (leases.Reply, error) {
+	reply, err := s.readRecords(ctx, listLeases, []byte(max(prefix, cursor)), []byte(sqlstore.End(prefix)), sqlstore.PageSize)
+	return sqlstore.Page(reply), err
 }
 
-// query creates no tables, so that inspection does not.
-func (l *leaseStore) query(ctx context.Context, sql string, arguments ...any) (reply leases.Reply, err error) {
-	type row struct {
-		Now   time.Time
-		Key   []byte
-		Value []byte
+// readRecords creates no tables, so that inspection does not.
+func (s *store) readRecords(ctx context.Context, sql string, arguments ...any) (leases.Reply, error) {
+	rows, err := collect(ctx, s, false, pgx.RowToStructByPos[timedRecord], sql, arguments...)
+	if sqlState(err) == noSuchTable {
+		rows, err = collect(ctx, s, false, pgx.RowToStructByPos[timedRecord], emptyLeases+sql, arguments...)
 	}
-	rows, err := collect(ctx, l.store, pgx.RowToStructByPos[row], emptyLeases, sql, arguments...)
+	return asReply(rows, err)
+}
+
+func asReply(rows []timedRecord, err error) (reply leases.Reply, _ error) {
 	for _, r := range rows {
-		reply.Now = r.Now
-		if r.Key != nil {
+		if reply.Now = r.Now; r.Key != nil {
 			reply.Records = append(reply.Records, leases.Record{Key: string(r.Key), Value: string(r.Value)})
 		}
 	}
-	return reply, adviseOnLeases(err)
+	return reply, err
 }
 
-func (l *leaseStore) Edit(ctx context.Context, edits []leases.Edit) (reply leases.Reply, err error) {
-	err = l.store.committing(ctx, func(conn *pgx.Conn) (err error) {
-		if err = l.setUp(ctx, conn); err == nil {
-			reply, err = l.edit(ctx, conn, edits, true)
+type timedRecord struct {
+	Now        time.Time
+	Key, Value []byte
+}
+
+func (s *store) Edit(ctx context.Context, edits []leases.Edit) (reply leases.Reply, err error) {
+	err = s.use(ctx, true, func(conn *pgx.Conn) (err error) {
+		reply, err = s.edit(ctx, conn, edits, false)
+		// If the queue of NOTIFY or the lock table is full, holders must still renew and release. Waiters are left to their heartbeats.
+		if state := sqlState(err); state == limitExceeded || state == outOfMemory {
+			reply, err = s.edit(ctx, conn, edits, true)
 		}
-		if sqlState(err) == limitExceeded { // the queue of NOTIFY is full, so waiters are left to their heartbeats
-			reply, err = l.edit(ctx, conn, edits, false)
-		}
-		switch state := sqlState(err); {
-		case state == readOnly:
-			return errStandby
-		case state == lockTimedOut, state == deadlockDetected:
-			reply = leasemode.AllLocked(edits)
-			return nil
-		case err != nil:
-			_ = conn.Close(ctx) // the next connection sets up whatever is missing, and reserves more tokens
+		if state := sqlState(err); state == lockTimedOut || state == deadlockDetected {
+			reply, err = sqlstore.AllLocked(edits), nil
 		}
 		return err
 	})
-	return reply, adviseOnLeases(err)
+	return reply, err
 }
 
 // edit makes one call, which commits before it answers. So a client that is frozen or cut off leaves no row locked.
-func (l *leaseStore) edit(
-	ctx context.Context, conn *pgx.Conn, edits []leases.Edit, notifies bool,
-) (leases.Reply, error) {
+func (s *store) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Edit, sparing bool) (leases.Reply, error) {
 	var (
 		keys, matches, lines   [][]byte
 		keepUntils, joinUntils []int64
+		probes                 []int64
 		lastChanges, limits    []int32
 		fields, likes          []string
 		broken                 = []string{}
@@ -108,33 +97,34 @@ func (l *leaseStore) edit(
 		}
 		keys, keepUntils = append(keys, []byte(e.Key)), append(keepUntils, e.KeepUntil)
 		lastChanges, broken = append(lastChanges, int32(len(matches))), append(broken, e.Broken...)
-		durable = durable || e.Durable
+		if durable = durable || e.Durable; s.Leases {
+			parts := strings.SplitN(e.Key, "/", 3) // the prefix, the kind and the name
+			probes = append(probes, s.hashedKey(parts[2], parts[1] == "once"))
+		}
 	}
 	var (
-		s, data       = l.store, conn.PgConn().CustomData()
-		prepared      = data[setUpKey].(leaseSetUp)
-		mode          = pgx.QueryExecModeCacheStatement
-		records       [][]byte
-		found         []bool
-		drawn         *int64
-		clock, waited int64
+		data             = conn.PgConn().CustomData()
+		prepared         = data[setUpKey].(setUpResult)
+		mode             = pgx.QueryExecModeCacheStatement
+		records          [][]byte
+		found, contested []bool
+		drawn            *int64
+		clock, waited    int64
 	)
 	if serverOf(conn).pooled {
 		mode = pgx.QueryExecModeCacheDescribe
 	}
 	err := conn.QueryRow(ctx, editLeases, mode, keys, keepUntils, lastChanges, matches, lines, joinUntils, fields, likes,
-		limits, broken, []byte(leases.NewHeader()), 1+rand.Int64N(math.MaxInt64), durable, notifies,
+		limits, broken, []byte(leases.NewHeader()), 1+rand.Int64N(math.MaxInt64), durable, sparing,
 		fmt.Sprint(edits[0].QueueWait(s.config.TTL).Milliseconds()), fmt.Sprint(leases.LockWait(s.config.TTL).Milliseconds()),
-		prepared.compression, s.highest.Load()+1, prepared.ceilingWriter, serverOf(conn).start,
-	).Scan(&records, &found, &drawn, &clock, &waited)
+		prepared.compression, s.highest.Load()+1, prepared.ceilingWriter, serverOf(conn).start, probes, s.multiplexed.Load(),
+	).Scan(&records, &found, &contested, &drawn, &clock, &waited)
 	switch {
 	case err != nil:
 		return leases.Reply{}, err
 	case data[unreplicatedKey] != nil:
 		return leases.Reply{}, errUnreplicated
 	case drawn == nil && tries:
-		pool, _ := s.auxiliary()
-		pool.Reset() // its other connections have the same reservation
 		return leases.Reply{}, errOutOfRange
 	case drawn == nil: // the next waiter was only woken, and draws its own
 		drawn = new(int64)
@@ -143,7 +133,7 @@ func (l *leaseStore) edit(
 	reply := leases.Reply{Now: time.UnixMicro(clock), Waited: time.Duration(waited) * time.Microsecond}
 	reply.Records = make([]leases.Record, len(edits))
 	for i, e := range edits {
-		reply.Records[i] = leases.Record{Value: string(records[i]), Found: found[:len(e.Changes)], Sequence: *drawn}
+		reply.Records[i] = leases.Record{Value: string(records[i]), Found: found[:len(e.Changes)], Sequence: *drawn, Contested: contested[i]}
 		found = found[len(e.Changes):]
 		if records[i] == nil {
 			reply.Records[i].Outcome = leases.Locked
@@ -154,20 +144,19 @@ func (l *leaseStore) edit(
 
 // listen takes its connection out of the pool. It checks that connection once every TTL,
 // because a server that has been replaced or cut off simply stays silent.
-func (l *leaseStore) listen(ctx context.Context, notify func(leases.Notice)) error {
-	s := l.store
+func (s *store) listen(ctx context.Context, notify func(leases.Notice)) error {
 	pooled, err := s.acquire(ctx)
 	if err != nil {
 		return err
 	}
 	conn := pooled.Hijack()
-	defer func() { _ = conn.Close(ctx); _ = conn.PgConn().Conn().Close() }()
+	defer hangUp(conn)
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	s.commits.stopListening.Store(&stop)
 	for subscribed := false; ; subscribed = true {
 		bounded, cancel := context.WithTimeout(ctx, s.config.Timeout)
-		_, err := conn.PgConn().Exec(bounded, `LISTEN distlock_leases; LISTEN distlock_leases`+l.listener).ReadAll()
+		_, err := conn.PgConn().Exec(bounded, `LISTEN distlock_leases; LISTEN distlock_leases`+s.listener).ReadAll()
 		if cancel(); err != nil || s.hasLeft(serverOf(conn)) {
 			return cmp.Or(classify(err), errReplaced)
 		}
@@ -176,23 +165,19 @@ func (l *leaseStore) listen(ctx context.Context, notify func(leases.Notice)) err
 		}
 		bounded, cancel = context.WithTimeout(ctx, s.config.TTL)
 		for heard, err := conn.WaitForNotification(bounded); err == nil; heard, err = conn.WaitForNotification(bounded) {
-			notify(l.parseNotice(heard.Payload))
+			notify(s.parseNotice(heard.Payload))
 		}
 		cancel()
 	}
 }
 
-// parseNotice reads "ID" or "ID DEADLINE SEQUENCE".
-func (l *leaseStore) parseNotice(payload string) leases.Notice {
-	id, rest, _ := strings.Cut(payload, " ")
-	deadline, sequence, _ := strings.Cut(rest, " ")
-	notice := leases.Notice{ID: id}
-	if number, _ := strconv.ParseInt(sequence, 10, 64); number > 0 {
-		l.store.recordToken(number)
-		notice.Sequence = number
-		notice.Deadline, _ = strconv.ParseInt(deadline, 10, 64)
+// parseNotice reads "ID" or "ID DEADLINE PROBED SEQUENCE". In lease mode, only a
+// probe shows that no transaction has the lock, so a hold that comes without one is not taken.
+func (s *store) parseNotice(payload string) (notice leases.Notice) {
+	var probed bool
+	_, _ = fmt.Sscan(payload, &notice.ID, &notice.Deadline, &probed, &notice.Sequence)
+	if s.recordToken(notice.Sequence); s.Leases && !probed {
+		notice.Sequence = 0
 	}
 	return notice
 }
-
-func (l *leaseStore) Close(ctx context.Context) error { return l.store.Close(ctx) }

@@ -3,9 +3,11 @@ CREATE SEQUENCE IF NOT EXISTS distlock_flush;
 CREATE OR REPLACE PROCEDURE distlock_edit_leases(
 	keys bytea[], keep_untils bigint[], last_changes int[], -- for each edit
 	matches bytea[], lines bytea[], join_untils bigint[], fields text[], likes text[], limits int[], -- for each change
-	broken text[], header bytea, new_version bigint, durable bool, notifies bool, queue_wait text, lock_wait text, compression text,
+	broken text[], header bytea, new_version bigint, durable bool, sparing bool, queue_wait text, lock_wait text, compression text,
 	lowest bigint, ceiling_writer xid, server_start bigint,
-	OUT records bytea[], OUT present bool[], OUT drawn bigint, OUT clock bigint, OUT waited bigint)
+	probes bigint[], -- in lease mode, each edit's advisory key
+	mark int, -- of the Locker's multiplexed connection, or 0
+	OUT records bytea[], OUT present bool[], OUT contested bool[], OUT drawn bigint, OUT clock bigint, OUT waited bigint)
 LANGUAGE plpgsql AS $$
 -- This does what leases.Edit.Apply does. It assigns results to plain instead of using PERFORM, which is slower.
 DECLARE
@@ -13,7 +15,7 @@ DECLARE
 	stored bytea; edited bytea; state bytea; old_line bytea;
 	keep_until bigint; start int; size int; changed bool; removed bool; written bool := false; draws bool := false;
 	plain text; entry text; mode text; holders text[]; earlier text[]; own bytea[]; existing bytea[];
-	woken text[] := broken; -- ids, with the deadline if the claim is handed the lock
+	woken text[] := broken; -- ids, with more fields if the claim is handed the lock
 	crowded bool := false; -- a row has more than one entry
 BEGIN
 	IF current_setting('transaction_isolation') <> 'read committed' THEN
@@ -23,16 +25,19 @@ BEGIN
 	plain := set_config('lock_timeout', lock_wait, true) || set_config('enable_seqscan', 'off', true)
 		|| set_config('default_toast_compression', compression, true);
 	records := array_fill(NULL::bytea, ARRAY[cardinality(keys)]); -- null for a record that is locked
+	contested := array_fill(false, ARRAY[cardinality(keys)]);
 	present := array_fill(false, ARRAY[last_changes[cardinality(keys)]]);
 	IF cardinality(keys) > 1 THEN
 		existing := ARRAY(SELECT key FROM distlock_leases WHERE key = ANY(keys));
 	END IF;
 
 	FOR i IN 1 .. cardinality(keys) LOOP -- every caller sorts the keys, so none can deadlock
-		IF cardinality(keys) = 1 THEN -- each commit wakes all who wait for its row, but only the next in this queue
-			plain := set_config('lock_timeout', queue_wait, true)
-				|| pg_advisory_xact_lock(1818583411, hashtext(encode(keys[i], 'hex')))
-				|| set_config('lock_timeout', lock_wait, true);
+		IF cardinality(keys) = 1 THEN
+			IF NOT sparing THEN -- each commit wakes all who wait for its row, but only the next in this queue
+				plain := set_config('lock_timeout', queue_wait, true)
+					|| pg_advisory_xact_lock(1818583411, hashtext(encode(keys[i], 'hex')))
+					|| set_config('lock_timeout', lock_wait, true);
+			END IF;
 			SELECT value || '' INTO stored FROM distlock_leases WHERE key = keys[i] FOR UPDATE; -- || decompresses it once
 		ELSIF keys[i] = ANY(existing) THEN
 			SELECT value || '' INTO stored FROM distlock_leases WHERE key = keys[i] FOR UPDATE SKIP LOCKED;
@@ -98,15 +103,20 @@ BEGIN
 		CONTINUE WHEN start = 0;
 		crowded := crowded OR position(newline IN substr(edited, start + 1)) > 0;
 
+		-- A transaction that takes the key after this probe finds the committed entry.
+		IF probes IS NOT NULL AND (own <> '{}' OR removed AND NOT sparing) THEN
+			contested[i] := NOT (pg_try_advisory_xact_lock_shared(1668246896, 0) AND pg_try_advisory_xact_lock_shared(probes[i]));
+		END IF;
+
 		-- An exclusive claim that is first needs a number, if it is trying or if a removal has put it there.
 		entry := encode(substr(edited, start, 100), 'escape');
 		IF split_part(entry, ' ', 3) = 'x' THEN
 			state := (split_part(entry, ' ', 1) || ' ')::bytea;
 			IF state = ANY(own) THEN
 				draws := true;
-			ELSIF removed AND position(state IN stored) <> position(newline IN stored) THEN
+			ELSIF removed AND NOT sparing AND position(state IN stored) <> position(newline IN stored) THEN
 				draws := true;
-				woken := woken || substr(split_part(entry, ' x ', 1), 2);
+				woken := woken || concat(substr(split_part(entry, ' x ', 1), 2), ' ', (probes IS NOT NULL AND NOT contested[i])::int);
 			END IF;
 		ELSIF removed THEN -- shared claims are woken if they hold now, and did not before
 			FOREACH state IN ARRAY ARRAY[stored, edited] LOOP
@@ -136,7 +146,7 @@ BEGIN
 		SELECT drawn INTO drawn FROM distlock_live WHERE id = 1 AND drawn BETWEEN lowest AND ceiling AND xmin = ceiling_writer
 			AND (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::bigint = server_start;
 	END IF;
-	IF notifies THEN
+	IF NOT sparing THEN
 		FOREACH entry IN ARRAY woken LOOP -- an id may end with the name of its Locker's channel
 			plain := split_part(split_part(entry, ' ', 1), '.', 2);
 			plain := pg_notify('distlock_leases' || plain, CASE WHEN plain <> '' AND entry LIKE '% %' AND drawn > 0
@@ -158,4 +168,7 @@ BEGIN
 	END IF;
 	plain := set_config('synchronous_commit', 'on', true) || set_config('client_min_messages', 'warning', true);
 	COMMIT; -- before the reply, which a frozen client might not take
+	IF mark <> 0 AND 0 < ANY(join_untils) AND pg_try_advisory_xact_lock_shared(1668246896, mark) THEN -- that connection has ended
+		contested := array_fill(true, ARRAY[cardinality(keys)]);
+	END IF;
 END $$;

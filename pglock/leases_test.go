@@ -2,7 +2,6 @@ package pglock_test
 
 import (
 	"fmt"
-	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -11,28 +10,17 @@ import (
 	"github.com/jackc/pgx/v5/stdlib"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/internal/testkit/harness"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 	"github.com/distlock/distlock/pglock"
 )
 
-func TestLeaseMode(t *testing.T) {
+func TestRecords(t *testing.T) {
 	t.Parallel()
 	server := testserver.Postgres(t)
 	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
-	locktest.LeaseMode(t, url, stdlib.OpenDBFromPool(admin), "key", "advisory", "row")
+	locktest.SQLRecords(t, url, stdlib.OpenDBFromPool(admin), "key")
 
-	t.Run("StoredFormat", func(t *testing.T) {
-		locker := locktest.Succeeds(pglock.New(t.Context(), admin, pglock.WithLeases(), distlock.WithPrefix("a/b")))(t)
-		defer func() { _ = locker.Close() }()
-		locktest.Succeeds(locker.Semaphore("job", 3).Lock(t.Context()))(t)
-		var value string
-		locktest.Must(t, admin.QueryRow(t.Context(), `SELECT encode(value, 'escape') FROM distlock_leases WHERE key = 'a%2Fb/lock/job'`).Scan(&value))
-		if !regexp.MustCompile(`^1 [A-Z2-7]{13} 0\n[0-9a-f]{32}\.[0-9a-f]{12} \d{16} s3 ` + harness.PermitPattern + `$`).MatchString(value) {
-			t.Errorf("the row has %q", value)
-		}
-	})
 	t.Run("WhatNeedsAdvisoryLocksIsRefused", func(t *testing.T) {
 		for want, option := range map[string]distlock.Option{
 			"WithKeys": pglock.WithKeys(func(string) (int64, error) { return 1, nil }), "keep one": pglock.WithRowLocks(),
@@ -41,24 +29,10 @@ func TestLeaseMode(t *testing.T) {
 				t.Errorf("got %v, want %q", err, want)
 			}
 		}
-		tx := locktest.Succeeds(admin.Begin(t.Context()))(t)
-		defer func() { _ = tx.Rollback(t.Context()) }()
-		if err := pglock.LockTx(t.Context(), locktest.Open(t, url+"&mode=lease"), tx, "job"); err == nil || !strings.Contains(err.Error(), "lease mode") {
-			t.Errorf("LockTx: %v", err)
-		}
 	})
 	t.Run("SettingsOfTheRoleDoNotMatter", func(t *testing.T) {
 		hostile := url + "&mode=lease&prefix=settings&default_transaction_isolation=serializable&bytea_output=escape&standard_conforming_strings=off&datestyle=german&timezone=Asia/Tokyo"
 		locktest.Contend(t, []*distlock.Locker{locktest.Open(t, hostile), locktest.Open(t, hostile), locktest.Open(t, hostile)}, `a\b'`, 20)
-	})
-	t.Run("AnotherSearchPathGetsNoTableOfItsOwn", func(t *testing.T) {
-		locktest.Cycle(t, locktest.Open(t, url+"&mode=lease"), "job")
-		exec(t, admin, "CREATE SCHEMA own")
-		_, err := locktest.Open(t, url+"&mode=lease&search_path=own").Mutex("job").TryLock(t.Context())
-		if err == nil || !strings.Contains(err.Error(), "search_path") || number(t, admin, "SELECT count(*) FROM pg_tables WHERE schemaname = 'own'") != 0 {
-			t.Errorf("TryLock: %v", err)
-		}
-		locktest.Cycle(t, locktest.Open(t, url+"&mode=lease&search_path=own,public"), "job")
 	})
 	t.Run("BlockedResultsCostNoLease", func(t *testing.T) {
 		locker := locktest.Open(t, url+"&mode=lease&ttl=2s")
@@ -114,10 +88,10 @@ func queue(t *testing.T, holder, next *distlock.Locker, name string) (*distlock.
 	return lease, waiter
 }
 
-func TestLongLeaseMode(t *testing.T) {
-	url := testserver.PostgresURL(testserver.Postgres(t, "max_connections=700").Address) + "&mode=lease"
-	t.Run("LastRelease", func(t *testing.T) { locktest.ExcludesTheLastRelease(t, testserver.Root(), url) })
-	locktest.FleetAt(url).HoldsUnderContention(t)
+func TestLongContention(t *testing.T) {
+	url := testserver.PostgresURL(testserver.Postgres(t, "max_connections=700").Address)
+	t.Run("LastRelease", func(t *testing.T) { locktest.ExcludesTheLastRelease(t, testserver.Root(), url, true) })
+	locktest.FleetAt(url + "&mode=lease").HoldsUnderContention(t)
 }
 
 func TestHandedLeaseOutlastsACrashThatUndoesTheRelease(t *testing.T) {
@@ -172,7 +146,7 @@ func TestLeaseModeWhileTheSynchronousStandbyIsAway(t *testing.T) {
 	}
 	standby.Freeze()
 	waiters = append(waiters, locktest.Start(t.Context(), lockers[1], "cancelled commit"))
-	const counted = `SELECT count(*) FROM pg_stat_activity WHERE application_name = 'distlock-lease:counted'`
+	const counted = `SELECT count(*) FROM pg_stat_activity WHERE application_name = 'distlock:counted'`
 	for i := range 60 {
 		waiters = append(waiters, locktest.Start(t.Context(), lockers[0], fmt.Sprint(i)))
 		time.Sleep(100 * time.Millisecond) // six timeouts pass in all

@@ -77,7 +77,7 @@ func TestURLsAsPeopleTypeThem(t *testing.T) {
 		locktest.Refused(t, locktest.Open(t, url), "job")
 	}
 	locktest.Open(t, testserver.PostgresURL(server.Address)+"&fallback_application_name=web")
-	shows(t, testserver.PostgresPool(t, server), "SELECT application_name FROM pg_stat_activity WHERE application_name = 'web'", "web")
+	shows(t, testserver.PostgresPool(t, server), "SELECT application_name FROM pg_stat_activity WHERE application_name = 'web' LIMIT 1", "web")
 }
 
 func TestManyStartTogetherOnANewDatabase(t *testing.T) {
@@ -105,7 +105,7 @@ func TestOpenLogsWhatWeakensTheGuarantees(t *testing.T) {
 		t.Helper()
 		var log locktest.Log
 		locktest.Must(t, locktest.Open(t, url, log.Option()).Close())
-		for _, cure := range []string{"synchronous_standby_names", "fsync = on", "max_locks_per_transaction", "size its pool", "session mode", "search_path"} {
+		for _, cure := range []string{"synchronous_standby_names", "fsync = on", "max_locks_per_transaction", "size its pool", "session mode"} {
 			if log.Has(cure) != slices.Contains(want, cure) {
 				t.Errorf("%s: %q is logged: %t", url, cure, log.Has(cure))
 			}
@@ -117,14 +117,13 @@ func TestOpenLogsWhatWeakensTheGuarantees(t *testing.T) {
 	logs(url+"&max_locks=100000", "max_locks_per_transaction")
 	logs(pooled+"&mode=row", "size its pool")
 	logs(pooled+"&pooler=session", "session mode")
-	exec(t, admin, "CREATE SCHEMA other")
 	exec(t, admin, "ALTER SYSTEM SET fsync = off")
 	exec(t, admin, "SELECT pg_reload_conf()")
 	shows(t, admin, "SHOW fsync", "off")
-	logs(url+"&search_path=other", "fsync = on", "search_path")
+	logs(url, "fsync = on")
 }
 
-// The pool has one short-lived connection, which the holder needs for its own work.
+// The pool's connections are too short-lived to hold a lock.
 func TestNewTakesNothingFromThePool(t *testing.T) {
 	server := testserver.Postgres(t)
 	url := testserver.PostgresURL(server.Address)
@@ -145,9 +144,8 @@ func TestNewTakesNothingFromThePool(t *testing.T) {
 		}
 		for range 10 {
 			locktest.Must(t, locker.Do(t.Context(), "job", func(ctx context.Context) error {
-				_, err := pool.Exec(ctx, "SELECT")
 				locktest.Refused(t, other, "job")
-				return err
+				return nil
 			}))
 			awaitClaims(t, admin, "job", 0)
 		}
@@ -155,7 +153,9 @@ func TestNewTakesNothingFromThePool(t *testing.T) {
 		if name := pool.Config().ConnConfig.RuntimeParams["application_name"]; name != "" {
 			t.Errorf("the pool was reconfigured: %q", name)
 		}
-		locktest.Must(t, pool.Ping(t.Context()))
+		if stat := pool.Stat(); stat.AcquireCount()+stat.NewConnsCount() > 0 {
+			t.Errorf("the pool was used: %+v", stat)
+		}
 	}
 	refusal := errors.New("no such secret")
 	config.BeforeConnect = func(context.Context, *pgx.ConnConfig) error { return refusal }

@@ -6,21 +6,18 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/leasemode"
+	"github.com/distlock/distlock/internal/sqlstore"
 )
 
 type settings struct {
-	rowLocks      bool
-	leases        bool
+	sqlstore.Settings
 	sessionPooler bool
-	maxConns      int
-	maxLocks      int
 	keys          func(name string) (int64, error)
 }
 
 // A server with default settings has room for about 12,000 advisory locks, and
 // takes no connections once they are used up.
-var defaults = settings{maxConns: 20, maxLocks: 2048}
+var defaults = settings{Settings: sqlstore.Settings{MaxConns: 20, MaxLocks: 2048}}
 
 type setting func(*settings)
 
@@ -31,22 +28,22 @@ func option(change setting) distlock.Option {
 }
 
 // WithRowLocks holds each lock with SELECT … FOR UPDATE, like the URL's mode=row.
-func WithRowLocks() distlock.Option { return option(func(s *settings) { s.rowLocks = true }) }
+func WithRowLocks() distlock.Option { return option(func(s *settings) { s.Rows = true }) }
 
-// WithLeases keeps each hold as a committed row that expires, like the URL's mode=lease.
-// Such Lockers do not exclude those in the other modes, so a prefix must have only one kind.
-func WithLeases() distlock.Option { return option(func(s *settings) { s.leases = true }) }
+// WithLeases takes no advisory lock, like the URL's mode=lease. A hold then outlasts its connection.
+func WithLeases() distlock.Option { return option(func(s *settings) { s.Leases = true }) }
 
 // WithSessionPooler allows advisory locks through a pooler that is in session
 // mode, like the URL's pooler=session.
 func WithSessionPooler() distlock.Option { return option(func(s *settings) { s.sessionPooler = true }) }
 
-// WithMaxConns caps the Locker's connections, like the URL's max_conns. The default is 20.
-func WithMaxConns(count int) distlock.Option { return option(func(s *settings) { s.maxConns = count }) }
+// WithMaxConns caps the connections on which the Locker holds the server's locks, or in
+// lease mode all its connections, like the URL's max_conns. The default is 20.
+func WithMaxConns(count int) distlock.Option { return option(func(s *settings) { s.MaxConns = count }) }
 
-// WithMaxLocks caps the names that the Locker holds or waits for in advisory
+// WithMaxLocks caps the locks that the Locker holds in advisory
 // mode, like the URL's max_locks. The default is 2,048.
-func WithMaxLocks(count int) distlock.Option { return option(func(s *settings) { s.maxLocks = count }) }
+func WithMaxLocks(count int) distlock.Option { return option(func(s *settings) { s.MaxLocks = count }) }
 
 // WithKeys maps names to advisory keys, to share locks with code that calls
 // pg_advisory_lock(bigint). The prefix then plays no part. Names with one key
@@ -56,7 +53,7 @@ func WithKeys(key func(name string) (int64, error)) distlock.Option {
 	return option(func(s *settings) { s.keys = key })
 }
 
-func (s *settings) advisory() bool { return !s.rowLocks && !s.leases }
+func (s *settings) advisory() bool { return !s.Rows && !s.Leases }
 
 func (s *settings) apply(config driver.Config) error {
 	for _, candidate := range config.Settings {
@@ -65,12 +62,10 @@ func (s *settings) apply(config driver.Config) error {
 		}
 	}
 	switch {
-	case s.maxConns < 1 || s.maxLocks < 1:
-		return fmt.Errorf("WithMaxConns(%d), WithMaxLocks(%d): give 1 or more to each", s.maxConns, s.maxLocks)
-	case s.leases && s.keys != nil:
+	case s.MaxLocks < 1:
+		return fmt.Errorf("WithMaxLocks(%d): give 1 or more", s.MaxLocks)
+	case s.Leases && s.keys != nil:
 		return errors.New("WithKeys shares advisory locks with other code, and lease mode takes none, so it would not exclude that code: use advisory or row mode")
-	case s.leases:
-		return leasemode.Check(config, s.rowLocks)
 	}
-	return nil
+	return s.Check(config)
 }

@@ -1,4 +1,4 @@
-// Package pglock keeps locks in Postgres, as advisory locks, row locks or rows that expire.
+// Package pglock keeps locks in Postgres, as rows that expire, together with advisory locks or row locks.
 //
 // Importing it registers the schemes postgres and postgresql. See docs/postgres.md.
 package pglock
@@ -9,24 +9,20 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
-	"math/rand/v2"
-	"slices"
 	"strconv"
-	"sync"
 	"sync/atomic"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/driverkit/claimid"
 	"github.com/distlock/distlock/internal/driverkit/dialer"
+	"github.com/distlock/distlock/internal/driverkit/inspectonly"
 	"github.com/distlock/distlock/internal/driverkit/lazy"
-	"github.com/distlock/distlock/internal/driverkit/leasemode"
-	"github.com/distlock/distlock/internal/driverkit/ownermeta"
-	"github.com/distlock/distlock/internal/driverkit/quota"
-	"github.com/distlock/distlock/internal/driverkit/result"
-	"github.com/distlock/distlock/internal/driverkit/sqlpool"
-	"github.com/distlock/distlock/internal/driverkit/tasks"
+	"github.com/distlock/distlock/internal/driverkit/leases"
+	"github.com/distlock/distlock/internal/sqlstore"
 )
 
 // New returns a Locker that makes its own connections from pool's configuration,
@@ -41,197 +37,97 @@ func New(ctx context.Context, pool *pgxpool.Pool, options ...distlock.Option) (*
 	}, options...)
 }
 
+// A store is the [sqlstore.Server] of one Locker.
 type store struct {
 	settings
-	*sqlpool.Raiser
 	config     driver.Config
 	poolConfig *pgxpool.Config
+	// listener ends the ids of the Locker's entries, and the name of its own channel.
+	listener string
 
-	life  context.Context
-	end   context.CancelFunc
-	conns *dialer.Set
-	tasks tasks.Group
+	conns   *dialer.Set
+	pool    *pgxpool.Pool // runs everything but companion locks
+	commits commitWatch
 
-	locks     quota.Quota // advisory locks, held or awaited
-	dedicated *sqlpool.Pool[*connection]
-	auxiliary func() (*pgxpool.Pool, error) // makes the pool on its first call
-	trimmer   sqlpool.Trimmer
-	metadata  metadataWriter
-	commits   commitWatch
-
-	currentServer atomic.Int64 // the start of the server that the latest connection reached, or 0
-	highest       atomic.Int64 // the highest number that has become a token
-
-	mu          sync.Mutex // guards multiplexed
-	multiplexed *multiplexedConn
+	currentServer atomic.Int64  // the start of the server that the latest connection reached, or 0
+	highest       atomic.Int64  // the highest number that has become a token
+	leasesTable   atomic.Uint32 // the OID of distlock_leases
+	multiplexed   atomic.Int32  // the mark of the latest multiplexed connection, or 0
 }
 
 // connect takes ownership of poolConfig, and changes it.
 func connect(ctx context.Context, poolConfig *pgxpool.Config, chosen settings, config driver.Config) (driver.Driver, error) {
 	if err := chosen.apply(config); err != nil {
 		return nil, err
-	}
-	if config.Offline && chosen.leases {
-		return lazy.Offline(leasemode.Guarantees), nil
 	} else if config.Offline {
-		return lazy.Offline(guarantees), nil
+		return lazy.Offline(chosen.Guarantees()), nil
 	}
-	client := poolConfig.ConnConfig
-	s := &store{settings: chosen, config: config, poolConfig: poolConfig, conns: dialer.New(client.DialFunc)}
-	s.life, s.end = context.WithCancel(context.Background())
-	s.metadata.store, s.metadata.writer, s.metadata.wake = s, ownermeta.NewWriter(config.Owner), make(chan struct{}, 1)
-	s.locks.Limit, s.Raiser = s.maxLocks, sqlpool.NewRaiser(&s.tasks, s.raise)
-	s.dedicated = sqlpool.New(s.maxConns, !s.rowLocks, func() *connection { return s.newConnection(forOneClaim) })
-	s.commits.probing = make(chan struct{}, 1)
-	s.auxiliary, s.trimmer.Trim = sync.OnceValues(s.openAuxiliary), s.trimAuxiliary
-	if s.pinConfig(client); s.leases {
-		return s.startLeases(ctx)
+	s := &store{
+		settings: chosen, config: config, poolConfig: poolConfig, listener: claimid.New()[:12],
+		conns: dialer.New(poolConfig.ConnConfig.DialFunc), commits: commitWatch{probing: make(chan struct{}, 1)},
 	}
-	if err := s.start(ctx); err != nil {
+	s.pinConfig(poolConfig.ConnConfig)
+	if err := s.openPool(); err != nil {
+		return nil, err
+	}
+	options, err := s.start(ctx)
+	if err != nil {
 		_ = s.Close(ctx)
 		return nil, err
 	}
-	return s, nil
+	return sqlstore.New(ctx, s, int(s.pool.Config().MaxConns), s.Settings, config, options)
 }
 
-// start proves that the server can keep locks, and keeps the connection for the first lock.
-func (s *store) start(ctx context.Context) error {
-	use := forMultiplexing
-	if s.rowLocks {
-		use = forOneClaim
+// start proves that the server can keep locks.
+func (s *store) start(ctx context.Context) (options leases.Options, err error) {
+	if s.keys != nil { // several names may then be one lock
+		options.Alias = func(name string) (string, error) { return s.Key(driver.Request{Name: name}) }
 	}
-	first := s.startConnection(use, true)
-	if err := first.await(ctx); err != nil && !errors.Is(err, errPostponed) {
-		return err
+	var pooled bool
+	err = s.use(ctx, !inspectonly.Requested(s.config), func(conn *pgx.Conn) error { pooled = serverOf(conn).pooled; return nil })
+	if !pooled && s.RecordConns() > poolSize { // through a pooler, LISTEN succeeds and hears nothing
+		options.Listen, options.IDSuffix = s.listen, "."+s.listener
 	}
-	if s.rowLocks {
-		s.dedicated.Put(first)
-		return nil
-	}
-	s.multiplexed = newMultiplexed(first)
-	if !first.server.pooled || first.Err() != nil {
-		return nil
-	}
-	// A transaction pooler would give a second connection the first one's backend, which backendGuard refuses.
-	second := s.dedicated.Borrow()
-	defer s.dedicated.Put(second)
-	return second.await(ctx)
-}
-
-var guarantees = driver.Guarantees{
-	AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true, Quiet: true,
-	Readers: true, Permits: true, Inspection: true, ResultBytes: result.Large,
-}
-
-func (s *store) Info() driver.Info {
-	return driver.Info{TTL: s.config.TTL, Results: s, Inspector: s, Tokens: s, Guarantees: guarantees}
-}
-
-func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
-	keyOf := s.key
-	if request.Once {
-		keyOf = s.onceKey
-	}
-	key, err := keyOf(request.Name)
-	if err != nil {
-		return nil, fmt.Errorf("%w: %w", driver.ErrInvalidName, err)
-	}
-	if request.Permits > 0 && s.dedicated.Limit == 0 {
-		return nil, errors.New("a permit needs a dedicated connection, and max_conns=1 leaves none: raise it")
-	}
-	c := &claim{
-		store: s, name: request.Name, once: request.Once, key: key, mark: markOf(request.ID),
-		mode: request.Mode, gated: request.Permits > 0, listener: request.Listener,
-		wait: sqlpool.Wait{Lead: request.Lead, Listener: request.Listener},
-	}
-	c.metadata.row = metadataRow{ID: request.ID, Key: key, Note: s.metadata.writer.For(request)}
-	if !request.Once {
-		c.metadata.row.name = request.Name
-	}
-	return c, nil
-}
-
-// currentMultiplexed returns the multiplexed connection, and first replaces it if it can take no new claims.
-func (s *store) currentMultiplexed() *multiplexedConn {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.multiplexed.draining.Load() || s.multiplexed.Err() != nil || s.multiplexed.stalled() {
-		s.multiplexed = newMultiplexed(s.newConnection(forMultiplexing))
-	}
-	return s.multiplexed
-}
-
-// Renew sends one ping on each connection: a lock lasts as long as its connection does.
-func (s *store) Renew(ctx context.Context, claims []driver.Claim) []driver.Renewal {
-	for _, held := range claims {
-		held.(*claim).warnOfLongHold()
-	}
-	if slices.ContainsFunc(claims, func(held driver.Claim) bool { return held.(*claim).once }) {
-		s.tasks.Go(s.keepAuxiliary)
-	}
-	connOf := func(held driver.Claim) *connection { return held.(*claim).heldOn.Load() }
-	return sqlpool.Renew(claims, connOf, func(on *connection) func() driver.Renewal {
-		answer := on.ping()
-		on.listen()
-		return func() driver.Renewal {
-			if err := wait(ctx, answer.done); err != nil {
-				return driver.Renewal{Err: err}
-			}
-			if answer.err != nil {
-				on.Close(answer.err) // an error has ended its transaction
-				return driver.Renewal{Err: driver.ErrLost}
-			}
-			return driver.Renewal{Expires: answer.sent.Add(s.config.TTL)}
+	// A transaction pooler would give the second connection the first one's backend, which Connect refuses.
+	for opened := 0; err == nil && pooled && s.advisory() && opened < 2; opened++ {
+		var conn sqlstore.Conn
+		if conn, err = s.Connect(ctx, false); err == nil {
+			defer conn.Close()
 		}
-	})
+	}
+	return options, err
 }
 
-func (s *store) Close(ctx context.Context) error {
-	s.metadata.close(ctx)
-	s.conns.Close() // before end, so that an interrupted set-up cannot send a cancel request
-	s.end()
-	s.tasks.Close(ctx)
-	s.trimmer.Stop()
+func (s *store) Close(context.Context) error {
+	s.conns.Close()
+	s.pool.Close()
 	return nil
 }
 
-// key is a stored format: docs/formats.md has it in SQL.
-func (s *store) key(name string) (int64, error) {
-	if s.keys != nil {
-		return s.keys(name)
+// Key is a stored format: docs/formats.md has it in SQL.
+func (s *store) Key(request driver.Request) (_ string, err error) {
+	var key int64
+	switch {
+	case request.Once, s.keys == nil && s.config.Prefix != "":
+		key = s.hashedKey(request.Name, request.Once)
+	case s.keys != nil:
+		key, err = s.keys(request.Name)
+	default:
+		if key, err = strconv.ParseInt(request.Name, 10, 64); err != nil || strconv.FormatInt(key, 10) != request.Name {
+			err = errors.New("with an empty prefix, a Postgres lock's name is its key: give a plain 64-bit number, or use pglock.WithKeys")
+		}
 	}
-	if s.config.Prefix != "" {
-		return s.hashedKey(name, 0), nil
+	if err != nil {
+		return "", fmt.Errorf("%w: %w", driver.ErrInvalidName, err)
 	}
-	key, err := strconv.ParseInt(name, 10, 64)
-	if err != nil || strconv.FormatInt(key, 10) != name {
-		return 0, errors.New("with an empty prefix, a Postgres lock's name is its key: give a plain 64-bit number, or use pglock.WithKeys")
-	}
-	return key, nil
+	return strconv.FormatInt(key, 10), nil
 }
 
-// onceKey takes other bytes of the hash than a name's key does, so a result's lock is unrelated to the lock of that name.
-func (s *store) onceKey(key string) (int64, error) { return s.hashedKey(key, 8), nil }
-
-func (s *store) hashedKey(name string, offset int) int64 {
+// hashedKey takes other bytes of the hash for a result's lock, so that is unrelated to the lock of the same name.
+func (s *store) hashedKey(name string, once bool) int64 {
 	sum := sha256.Sum256([]byte(s.config.Prefix + ":" + name))
-	return int64(binary.BigEndian.Uint64(sum[offset:]))
-}
-
-// recordToken raises the highest number that this Locker has handed out.
-func (s *store) recordToken(number int64) {
-	for highest := s.highest.Load(); number > highest && !s.highest.CompareAndSwap(highest, number); {
-		highest = s.highest.Load()
+	if once {
+		return int64(binary.BigEndian.Uint64(sum[8:]))
 	}
-}
-
-func (s *store) newConnection(use purpose) *connection { return s.startConnection(use, false) }
-
-func (s *store) startConnection(use purpose, opening bool) *connection {
-	started := &connection{store: s, purpose: use, opening: opening, mark: int64(rand.Int32()), ready: make(chan struct{}), holders: map[*claim]struct{}{}}
-	if !s.tasks.Go(started.run) {
-		started.err = errClosed
-		close(started.ready)
-	}
-	return started
+	return int64(binary.BigEndian.Uint64(sum[:]))
 }

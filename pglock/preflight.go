@@ -3,6 +3,7 @@ package pglock
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"time"
@@ -10,7 +11,6 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/driverkit/escape"
 )
 
@@ -20,13 +20,9 @@ const serverStart = `(extract(epoch FROM pg_postmaster_start_time()) * 1000000):
 // A serverInfo is what one connection found when it was made.
 type serverInfo struct {
 	start     int64 // see serverStart
-	version   int
-	pooled    bool // the connection goes through a pooler
+	pooled    bool  // the connection goes through a pooler
 	hasTables bool
-	hasLeases bool // the objects of lease mode exist
-	// otherSchemas lists the schemas whose tables this connection does not use.
-	// Only the first connection to a server looks for them.
-	otherSchemas string
+	hasLeases bool // the objects of leases.sql exist
 }
 
 // refuseStandby fails on a server that cannot keep locks, which makes pgx try the next host.
@@ -45,22 +41,22 @@ func refuseStandby(ctx context.Context, conn *pgconn.PgConn) error {
 // Locker's connections to any other are closed before their next request.
 func (s *store) preflight(ctx context.Context, conn *pgx.Conn) (server serverInfo, err error) {
 	var backend uint32
-	err = conn.QueryRow(ctx, `SELECT pg_backend_pid(), current_setting('server_version_num')::int, `+serverStart+`,
+	err = conn.QueryRow(ctx, `SELECT pg_backend_pid(), `+serverStart+`,
 		num_nulls(to_regclass('distlock_tokens'), to_regclass('distlock_ceiling'), to_regclass('distlock_live'), to_regclass('distlock_rows'),
-			to_regclass('distlock_results'), to_regclass('distlock_notes')) = 0,
+			to_regclass('distlock_results')) = 0,
 		num_nulls(to_regclass('distlock_leases'), to_regclass('distlock_flush'), to_regproc('distlock_edit_leases')) = 0`,
-	).Scan(&backend, &server.version, &server.start, &server.hasTables, &server.hasLeases)
+	).Scan(&backend, &server.start, &server.hasTables, &server.hasLeases)
 	server.pooled = backend != conn.PgConn().PID()
 	switch {
 	case err != nil:
 		return server, err
 	case server.pooled && s.advisory() && !s.sessionPooler:
 		return server, errPooler
-	case s.currentServer.Swap(server.start) == server.start:
-		return server, nil
 	}
-	err = s.logWeaknesses(ctx, conn, &server)
-	return server, err
+	if _, err := conn.PgConn().Exec(ctx, requireOneSet).ReadAll(); err != nil || s.currentServer.Swap(server.start) == server.start {
+		return server, err
+	}
+	return server, s.logWeaknesses(ctx, conn, server)
 }
 
 // leave makes the Locker close all its connections to a server that can no longer serve.
@@ -69,38 +65,31 @@ func (s *store) leave(server serverInfo) { s.currentServer.CompareAndSwap(server
 func (s *store) hasLeft(server serverInfo) bool { return s.currentServer.Load() != server.start }
 
 // logWeaknesses logs what weakens the guarantees on this server.
-func (s *store) logWeaknesses(ctx context.Context, conn *pgx.Conn, server *serverInfo) error {
+func (s *store) logWeaknesses(ctx context.Context, conn *pgx.Conn, server serverInfo) error {
 	var (
 		durable, replicated bool
 		lockTable           int
 	)
 	err := conn.QueryRow(ctx, `SELECT current_setting('fsync')::bool, current_setting('synchronous_standby_names') <> '',
-		(SELECT coalesce(string_agg(DISTINCT relnamespace::regnamespace::text, ', '), '') FROM pg_class
-			WHERE relname IN ('distlock_tokens', 'distlock_results') AND NOT pg_table_is_visible(oid)),
 		current_setting('max_locks_per_transaction')::bigint * current_setting('max_connections')::bigint`,
-	).Scan(&durable, &replicated, &server.otherSchemas, &lockTable)
+	).Scan(&durable, &replicated, &lockTable)
 	if err != nil {
 		return err
 	}
 	log := s.config.Logger
-	if server.otherSchemas != "" {
-		log.Warn("distlock: another schema has distlock's tables, and this Locker does not use them. Lockers that use different tables keep separate results, "+
-			"so work that must run once runs for each; their tokens do not compare, they do not list each other's locks, and in lease mode they do not exclude each other. Give them all one search_path",
-			"schemas", server.otherSchemas)
-	}
 	if !durable {
 		log.Warn("distlock: the server has fsync off, so a power cut can lose results and repeat tokens; set fsync = on")
 	}
-	if s.advisory() && s.maxLocks > lockTable {
+	if s.advisory() && s.MaxLocks > lockTable {
 		log.Warn("distlock: this Locker may fill the server's lock table, and the server then refuses connections; raise max_locks_per_transaction, or lower max_locks",
-			"max_locks", s.maxLocks, "table", lockTable)
+			"max_locks", s.MaxLocks, "table", lockTable)
 	}
 	if !replicated {
-		log.Info("distlock: the server has no synchronous standby, so a failover can lose results and repeat tokens; if you fail over, set synchronous_standby_names")
+		log.Info("distlock: the server has no synchronous standby, so a failover can lose holds and results, and repeat tokens; if you fail over, set synchronous_standby_names")
 	}
 	switch {
-	case server.pooled && s.rowLocks:
-		log.Info("distlock: the connection goes through a pooler, where each holder and waiter keeps a server connection and results need another; size its pool for them all, or use mode=lease for a new prefix")
+	case server.pooled && s.Rows:
+		log.Info("distlock: the connection goes through a pooler, where each holder keeps a server connection and renewals need another; size its pool for them all, or use mode=lease")
 	case server.pooled && s.advisory():
 		log.Info("distlock: the connection goes through a pooler, and advisory locks fail unless it stays in session mode; otherwise use " + poolerModes)
 	}
@@ -109,9 +98,9 @@ func (s *store) logWeaknesses(ctx context.Context, conn *pgx.Conn, server *serve
 
 // pinConfig overrides the parts of the user's configuration that the Locker depends on.
 func (s *store) pinConfig(client *pgx.ConnConfig) {
-	client.DialFunc, client.Tracer = s.dial, nil
+	client.DialFunc, client.Tracer, client.OnNotification, client.OnNotice = s.dial, nil, nil, noteCancelledCommit
 	client.DefaultQueryExecMode = pgx.QueryExecModeExec // prepares nothing, so it passes a transaction pooler
-	// The one call of lease mode chooses its own mode, which needs a cache.
+	// The call that edits records chooses its own mode, which needs a cache.
 	client.StatementCacheCapacity, client.DescriptionCacheCapacity = 1, 1
 	if client.ConnectTimeout == 0 {
 		client.ConnectTimeout = max(s.config.Timeout, 3*time.Second) // for each host
@@ -124,18 +113,18 @@ func (s *store) pinConfig(client *pgx.ConnConfig) {
 		return usersCheck(ctx, conn)
 	}
 	client.RuntimeParams["client_encoding"] = "UTF8"
-	kind := "distlock:"
-	if s.leases {
-		kind = "distlock-lease:"
-	}
-	client.RuntimeParams["application_name"] = cmp.Or(client.RuntimeParams["application_name"], applicationName(kind, s.config))
+	client.RuntimeParams["application_name"] = cmp.Or(client.RuntimeParams["application_name"], "distlock:"+escape.Segment(s.config.Prefix))
 }
 
-func applicationName(kind string, config driver.Config) string {
-	return kind + escape.Segment(config.Prefix)
-}
+// connecting marks the context under which the Locker connects.
+type connecting struct{}
 
+// dial refuses to carry the cancel request that pgx sends for an interrupted query, so the query runs to
+// its end. PgBouncer 1.18 exits if the sender of a cancel request hangs up, as an interrupted program soon does.
 func (s *store) dial(ctx context.Context, network, address string) (net.Conn, error) {
+	if ctx.Value(connecting{}) == nil {
+		return nil, errors.ErrUnsupported
+	}
 	conn, err := s.conns.Dial(ctx, network, address)
 	if err != nil {
 		return nil, dialError{err}

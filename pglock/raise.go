@@ -13,17 +13,10 @@ import (
 //go:embed raise.sql
 var raiseSQL string
 
-// raise moves the sequence, which serves every name and prefix, up to above. It creates missing tables.
-func (s *store) raise(ctx context.Context, above int64) (highest int64, err error) {
-	err = s.onAuxiliary(ctx, func(conn *pgx.Conn) (err error) {
-		if highest, err = s.raiseOn(ctx, conn, above); sqlState(err) == noSuchTable {
-			if err = createTables(ctx, conn, schemaSQL); err == nil {
-				highest, err = s.raiseOn(ctx, conn, above)
-			}
-		}
-		if sqlState(err) == readOnly {
-			return errStandby
-		}
+// Raise moves the sequence, which serves every name and prefix, up to above.
+func (s *store) Raise(ctx context.Context, above int64) (highest int64, err error) {
+	err = s.use(ctx, true, func(conn *pgx.Conn) (err error) {
+		highest, err = s.raiseOn(ctx, conn, above)
 		return err
 	})
 	return highest, err

@@ -2,6 +2,7 @@ package pglock_test
 
 import (
 	"context"
+	"crypto/rand"
 	"fmt"
 	"sync"
 	"testing"
@@ -50,7 +51,7 @@ func TestRaiseTokens(t *testing.T) {
 	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 6).Address)
 	limited := "postgres://app:" + locktest.Secret + "@" + server.Address + "/postgres?sslmode=disable"
 	exec(t, admin, "CREATE ROLE app LOGIN PASSWORD '"+locktest.Secret+"'")
-	followAdvice(t, admin, limited+"&mode=lease")
+	followAdvice(t, admin, limited)
 	// The first step stays under the ceiling. The second passes it, and leaves the clock far behind.
 	steps := []int64{64_000_000, 1 << 55}
 	justAbove := func(t *testing.T, token, above int64) {
@@ -117,11 +118,11 @@ func TestRaiseTokens(t *testing.T) {
 		t.Run("Outlasts"+name, func(t *testing.T) {
 			for _, step := range steps {
 				raiser := locktest.Open(t, direct)
-				above := locktest.Cycle(t, raiser, "job") + step
+				above := locktest.Cycle(t, raiser, rand.Text()) + step
 				locktest.Must(t, raiser.RaiseTokens(t.Context(), above))
 				locktest.Must(t, raiser.Close())
 				upset(t)
-				if token := locktest.Cycle(t, locktest.Open(t, direct), "job"); token <= above {
+				if token := locktest.Cycle(t, locktest.Open(t, direct), rand.Text()); token <= above { // a crash may have lost a release
 					t.Errorf("the token after a raise above %d is %d", above, token)
 				}
 			}
@@ -132,6 +133,6 @@ func TestRaiseTokens(t *testing.T) {
 		locker := locktest.Open(t, direct)
 		exec(t, admin, "DROP SEQUENCE distlock_tokens; DROP TABLE distlock_ceiling, distlock_live")
 		locktest.Must(t, locker.RaiseTokens(t.Context(), 1<<62))
-		justAbove(t, locktest.Cycle(t, locktest.Open(t, direct), "job"), 1<<62)
+		justAbove(t, locktest.Cycle(t, locktest.Open(t, direct), "last"), 1<<62)
 	})
 }

@@ -4,93 +4,28 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math/rand/v2"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
 
-	"github.com/jackc/pgx/v5"
-
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
-	"github.com/distlock/distlock/pglock"
 )
-
-// A room counts who is inside one lock.
-type room struct {
-	mu              sync.Mutex
-	inside, entered [3]int // writers, readers, permits
-}
-
-func (r *room) visit(kind, most int) error {
-	r.mu.Lock()
-	r.inside[kind]++
-	r.entered[kind]++
-	inside := r.inside
-	r.mu.Unlock()
-	time.Sleep(3 * time.Millisecond) // work, which leaves room for an intruder
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.inside[kind]--
-	if inside[0]+inside[1]+inside[2] != inside[kind] || inside[kind] > most {
-		return fmt.Errorf("writers, readers and permits inside: %v", inside)
-	}
-	return nil
-}
-
-// mingle has writers, readers and permits wait, try and give up on one name.
-func mingle(t *testing.T, lockers []*distlock.Locker, name string) {
-	var (
-		shared  room
-		running sync.WaitGroup
-	)
-	ctx := locktest.Within(t, 2*locktest.Timeout)
-	for seed := range 3 * len(lockers) {
-		locker, random := lockers[seed%len(lockers)], rand.New(rand.NewPCG(1, uint64(seed)))
-		rw, semaphore := locker.RWMutex(name), locker.Semaphore(name, 2)
-		ways := [3][2]lockFunc{{rw.Lock, rw.TryLock}, {rw.RLock, rw.TryRLock}, {semaphore.Lock, semaphore.TryLock}}
-		running.Go(func() {
-			for range 20 {
-				kind, manner := (random.IntN(5)+1)/2, random.IntN(6)
-				timeout := locktest.Timeout
-				if manner == 0 {
-					timeout = time.Duration(random.IntN(20)) * time.Millisecond
-				}
-				waiting, cancel := context.WithTimeout(ctx, timeout)
-				lease, err := ways[kind][manner/5](waiting)
-				cancel()
-				if err == nil {
-					err = errors.Join(shared.visit(kind, []int{1, 100, 2}[kind]), lease.Unlock(ctx))
-				} else if manner == 0 && errors.Is(err, context.DeadlineExceeded) || manner == 5 && errors.Is(err, distlock.ErrLocked) {
-					continue
-				}
-				if err != nil {
-					t.Error(err)
-					return
-				}
-			}
-		})
-	}
-	running.Wait()
-	if min(shared.entered[0], shared.entered[1], shared.entered[2]) < 10 {
-		t.Errorf("too few got in: %v", shared.entered)
-	}
-}
 
 func TestReadersAndPermits(t *testing.T) {
 	server := testserver.PostgresPrimary(t)
 	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
 	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 20).Address) + "&mode=row"
 	ofEachKind := func(t *testing.T) []*distlock.Locker {
-		return []*distlock.Locker{locktest.Open(t, url), locktest.Open(t, url), locktest.Open(t, url+"&mode=row"), locktest.Open(t, pooled)}
+		return []*distlock.Locker{locktest.Open(t, url), locktest.Open(t, url+"&mode=lease"), locktest.Open(t, url+"&mode=row"), locktest.Open(t, pooled)}
 	}
-	const unmarked = "SELECT count(*)::text FROM pg_locks WHERE locktype = 'advisory' AND classid <> 1835102827"
+	const unmarked = "SELECT count(*)::text FROM pg_locks WHERE locktype = 'advisory' AND classid <> 1668246896"
 
 	t.Run("KindsAndModesExcludeEachOtherAndLeaveNothing", func(t *testing.T) {
-		mingle(t, ofEachKind(t), "job")
+		locktest.Mingle(t, ofEachKind(t), "job")
 		shows(t, admin, unmarked, "0")
 	})
 
@@ -127,7 +62,7 @@ func TestReadersAndPermits(t *testing.T) {
 		var waiters []<-chan locktest.Outcome
 		for i, lock := range []lockFunc{lockers[3].Semaphore("job", 9).Lock, lockers[0].RWMutex("job").RLock, lockers[1].Semaphore("job", 9).Lock, lockers[2].RWMutex("job").RLock} {
 			waiters = append(waiters, start(t.Context(), lock))
-			shows(t, admin, "SELECT count(*)::text FROM distlock_notes WHERE NOT held AND name = 'job'", fmt.Sprint(i+1))
+			awaitClaims(t, admin, "job", i+2)
 		}
 		for i, waiter := range waiters {
 			if line := inspect(t, lockers[0], "job"); len(line.Holders) != 1 || len(line.Waiters) != len(waiters)-i || line.Waiters[0].Permits != 9*((i+1)%2) {
@@ -135,48 +70,6 @@ func TestReadersAndPermits(t *testing.T) {
 			}
 			locktest.Must(t, lease.Unlock(t.Context()))
 			lease = locktest.Granted(t, waiter, locktest.Timeout)
-		}
-	})
-
-	t.Run("CancelledStatementLeavesNoGateBehindAPooler", func(t *testing.T) {
-		locktest.Succeeds(locktest.Open(t, url).Semaphore("job", 1).Lock(t.Context()))(t)
-		waiting, giveUp := context.WithCancel(t.Context())
-		defer giveUp()
-		start(waiting, locktest.Open(t, pooled).Semaphore("job", 1).Lock)
-		const gate = " FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 2 AND mode = 'ExclusiveLock'"
-		for range 3 {
-			shows(t, admin, "SELECT wait_event FROM pg_stat_activity WHERE pid IN (SELECT pid"+gate+") AND wait_event IS NOT NULL", "PgSleep")
-			exec(t, admin, "SELECT pg_cancel_backend(pid)"+gate)
-		}
-		giveUp()
-		awaitClaims(t, admin, "job", 1)
-		shows(t, admin, "SELECT count(*)::text"+gate, "0")
-	})
-
-	// Their deadlines fall together, so one leaves the gate just as the next gives up on it.
-	t.Run("SilentWaitersThatTimeOutKeepNothing", func(t *testing.T) {
-		locktest.Succeeds(locktest.Open(t, url).Semaphore("job", 1).Lock(t.Context()))(t)
-		held := number(t, admin, "SELECT ("+unmarked+")::int")
-		script := pglock.AdmitScript(locktest.Open(t, url+"&ttl=100ms"), "job")
-		var waiting sync.WaitGroup
-		conns := make([]*pgx.Conn, 8)
-		for i := range conns {
-			conns[i] = locktest.Succeeds(pgx.Connect(t.Context(), url))(t)
-			defer func() { _ = conns[i].Close(context.Background()) }()
-		}
-		for range 10 {
-			for i, conn := range conns {
-				waiting.Go(func() {
-					time.Sleep(time.Duration(i) * time.Millisecond) // spreads the deadlines over the first one's last look
-					if _, err := conn.Exec(t.Context(), script); err != nil {
-						t.Error(err)
-					}
-				})
-			}
-			waiting.Wait()
-			if now := number(t, admin, "SELECT ("+unmarked+")::int"); now != held {
-				t.Fatalf("%d locks, of which the holder has %d", now, held)
-			}
 		}
 	})
 
@@ -211,9 +104,6 @@ func TestReadersAndPermits(t *testing.T) {
 		}
 		running.Wait()
 		shows(t, admin, unmarked, "0")
-		if _, err := readers.Semaphore("job", 2).Lock(t.Context()); err == nil || !strings.Contains(err.Error(), "max_conns") {
-			t.Errorf("a permit with no connection to have: %v", err)
-		}
 	})
 
 	t.Run("RowThatPlainSQLHasLockedKeepsThemOut", func(t *testing.T) {

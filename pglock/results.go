@@ -26,42 +26,24 @@ const (
 		SELECT count(*), coalesce((SELECT extract(epoch FROM min(expires) - now()) FROM distlock_results WHERE expires > now()), 0)::float8 FROM removed`
 )
 
-// queryResults returns the first row of a statement on distlock_results, if there is one. It creates missing tables.
-func queryResults[T any](ctx context.Context, s *store, scan pgx.RowToFunc[T], sql string, arguments ...any) (first T, err error) {
-	run := s.onAuxiliary
-	if sql != loadResult { // the others write
-		run = s.committing
+// first returns the first of rows, if there is one.
+func first[T any](rows []T, err error) (row T, _ error) {
+	if len(rows) > 0 {
+		row = rows[0]
 	}
-	err = run(ctx, func(conn *pgx.Conn) error {
-		rows, err := query(ctx, conn, scan, sql, arguments...)
-		if sqlState(err) == noSuchTable {
-			if err = createTables(ctx, conn, schemaSQL); err == nil {
-				rows, err = query(ctx, conn, scan, sql, arguments...)
-			}
-		}
-		if len(rows) > 0 {
-			first = rows[0]
-		}
-		return err
-	})
-	return first, err
-}
-
-func (s *store) Load(ctx context.Context, key string) ([]byte, error) {
-	kept, err := s.LoadResult(ctx, key)
-	return kept.Value, err
+	return row, err
 }
 
 func (s *store) LoadResult(ctx context.Context, key string) (driver.Result, error) {
-	return queryResults(ctx, s, func(row pgx.CollectableRow) (driver.Result, error) {
+	return first(collect(ctx, s, true, func(row pgx.CollectableRow) (driver.Result, error) {
 		kept := driver.Result{Key: key}
 		err := row.Scan(&kept.Token, &kept.Value)
 		return kept, err
-	}, loadResult, []byte(s.config.Prefix), []byte(key))
+	}, loadResult, []byte(s.config.Prefix), []byte(key)))
 }
 
 func (s *store) Save(ctx context.Context, kept driver.Result) error {
-	_, err := queryResults(ctx, s, pgx.RowTo[bool], saveResult,
+	_, err := collect(ctx, s, true, pgx.RowTo[bool], saveResult,
 		[]byte(s.config.Prefix), []byte(kept.Key), kept.Token, result.Milliseconds(kept.Keep), kept.Value)
 	return err
 }
@@ -73,7 +55,7 @@ func (s *store) Sweep(ctx context.Context) (time.Duration, error) {
 		Seconds float64
 	}
 	for {
-		swept, err := queryResults(ctx, s, pgx.RowToStructByPos[outcome], sweepResults, sweepPage)
+		swept, err := first(collect(ctx, s, true, pgx.RowToStructByPos[outcome], sweepResults, sweepPage))
 		if err != nil || swept.Removed < sweepPage {
 			return time.Duration(swept.Seconds * float64(time.Second)), err
 		}

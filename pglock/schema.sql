@@ -4,5 +4,3 @@ CREATE UNLOGGED TABLE IF NOT EXISTS distlock_live (id int PRIMARY KEY CHECK (id 
 CREATE TABLE IF NOT EXISTS distlock_rows (key bigint PRIMARY KEY);
 CREATE TABLE IF NOT EXISTS distlock_results (prefix bytea, key bytea, token bigint NOT NULL, expires timestamptz NOT NULL, value bytea NOT NULL, PRIMARY KEY (prefix, key));
 CREATE INDEX IF NOT EXISTS distlock_results_expires ON distlock_results (expires);
-CREATE UNLOGGED TABLE IF NOT EXISTS distlock_notes (id text PRIMARY KEY, key bigint NOT NULL, mark int NOT NULL, held bool NOT NULL, prefix bytea NOT NULL, name bytea, note text NOT NULL);
-CREATE INDEX IF NOT EXISTS distlock_notes_key ON distlock_notes (key);

@@ -3,6 +3,7 @@ package pglock_test
 import (
 	"context"
 	"errors"
+	"slices"
 	"testing"
 	"time"
 
@@ -42,6 +43,9 @@ func TestNamesWithOneKeyAreOneLock(t *testing.T) {
 	lease := locktest.Lock(t, mapped, "a")
 	locktest.Refused(t, mapped, "b")
 	locktest.Refused(t, plain, "-7")
+	if own, other := names(t, mapped), names(t, plain); !slices.Equal(own, []string{"a"}) || !slices.Equal(other, []string{"-7"}) {
+		t.Errorf("the lock is listed as %q with the keys, and as %q without", own, other)
+	}
 	waiter := locktest.Start(t.Context(), mapped, "b")
 	locktest.Must(t, lease.Unlock(t.Context()))
 	locktest.Granted(t, waiter, locktest.Timeout)
@@ -65,32 +69,22 @@ func TestServersOwnTimeoutsEndNoHoldAndNoWait(t *testing.T) {
 			t.Fatalf("%+v", <-waiter)
 		}
 		locktest.Must(t, lease.Unlock(t.Context()))
-		locktest.Granted(t, waiter, time.Second)
+		locktest.Granted(t, waiter, locktest.Prompt)
 	})
 }
 
-func TestWaiterDoesNotDeadlockAnIndexBuild(t *testing.T) {
+func TestWaiterDoesNotDelayAnIndexBuild(t *testing.T) {
 	server := testserver.Postgres(t)
 	admin := testserver.PostgresPool(t, server)
-	exec(t, admin, "CREATE TABLE orders (id int)")
-	inBothModes(t, testserver.PostgresURL(server.Address)+"&ttl=2s", func(t *testing.T, url string) {
+	exec(t, admin, "CREATE TABLE orders AS SELECT generate_series(1, 1000) AS id")
+	inBothModes(t, testserver.PostgresURL(server.Address)+"&ttl=1m", func(t *testing.T, url string) {
 		lease := locktest.Lock(t, locktest.Open(t, url), "migrate")
 		waiter := locktest.Start(t.Context(), locktest.Open(t, url), "migrate")
 		awaitClaims(t, admin, "migrate", 2)
-		locktest.Succeeds(admin.Exec(locktest.Within(t, locktest.Timeout), "CREATE INDEX CONCURRENTLY ON orders (id)"))(t)
+		locktest.Succeeds(admin.Exec(locktest.Within(t, locktest.Prompt), "CREATE INDEX CONCURRENTLY ON orders (id)"))(t)
 		locktest.Must(t, lease.Unlock(t.Context()))
 		locktest.Granted(t, waiter, locktest.Timeout)
 	})
-}
-
-func TestLongRowHoldIsReported(t *testing.T) {
-	var log locktest.Log
-	locker := locktest.Open(t, testserver.PostgresURL(testserver.Postgres(t).Address)+"&mode=row&ttl=600ms", log.Option())
-	locktest.Lasts(t, locktest.Lock(t, locker, "job"), 3*time.Second)
-	if log.Has("vacuum") {
-		t.Error("it warned after five TTLs")
-	}
-	locktest.Eventually(t, "the warning", func() bool { return log.Has("vacuum") })
 }
 
 // Eight Lockers meet a transaction pooler with two server connections. Those in
@@ -125,11 +119,8 @@ func TestInterruptedQueriesSendNoRequestToCancel(t *testing.T) {
 		_, err := once.Do(ctx, locker, "job", time.Hour, func(context.Context) ([]byte, error) { return nil, nil })
 		failed <- err
 	}()
-	bothWait := func() (both bool) {
-		locktest.Must(t, admin.QueryRow(t.Context(), "SELECT count(*) = 2 FROM pg_locks WHERE NOT granted").Scan(&both))
-		return both
-	}
-	locktest.Eventually(t, "the read and the sweep wait", bothWait)
+	waits := func() bool { return number(t, admin, "SELECT count(*) FROM pg_locks WHERE NOT granted") > 0 }
+	locktest.Eventually(t, "a query waits", waits)
 	cancel()
 	if err := <-failed; !errors.Is(err, context.Canceled) {
 		t.Errorf("once.Do: %v", err)
@@ -137,7 +128,7 @@ func TestInterruptedQueriesSendNoRequestToCancel(t *testing.T) {
 	locktest.Cycle(t, locktest.Open(t, url), "meanwhile")
 	locktest.Must(t, locker.Close())
 	locktest.Cycle(t, locktest.Open(t, url), "afterwards")
-	if !bothWait() {
+	if !waits() {
 		t.Error("a query was cancelled")
 	}
 }

@@ -2,9 +2,9 @@ package pglock_test
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/jackc/pgx/v5"
@@ -77,31 +77,36 @@ func TestRolesWithASchemaEach(t *testing.T) {
 	shows(t, admin, schemas, "")
 
 	locktest.Lock(t, locktest.Open(t, url+"billing"), "job")
-	inBothModes(t, url+"operator", func(t *testing.T, url string) {
-		var log locktest.Log
-		operator := locktest.Open(t, url, log.Option())
-		if !log.Has(`level=WARN msg="distlock: another schema`) || !log.Has("separate results") || !log.Has("schemas=billing") {
-			t.Error("there is no warning")
+	for _, options := range [][]distlock.Option{nil, {inspectonly.Option}, {pglock.WithLeases()}} {
+		if _, err := distlock.Open(t.Context(), url+"shipping", options...); err == nil || !strings.Contains(err.Error(), "these schemas: billing.") {
+			t.Errorf("a role that would get tables of its own: %v", err)
 		}
-		if line := inspect(t, operator, "job"); len(line.Holders) != 1 || len(names(t, operator)) > 0 {
-			t.Errorf("%+v", line)
-		}
-		shows(t, admin, schemas, "billing")
-	})
-
-	// A first lock still makes the tables.
-	shipping := locktest.Open(t, url+"shipping")
-	locktest.Refused(t, shipping, "job")
-	gives(t, shipping, "report", "own", "own")
-	shows(t, admin, schemas, "billing\nshipping")
-
-	// One missing table does not start a set in an earlier schema.
-	exec(t, admin, "DROP TABLE shipping.distlock_notes")
-	gives(t, locktest.Open(t, url+"postgres&search_path=public,shipping"), "report", "again", "own")
-	shows(t, admin, schemas, "billing\nshipping")
-
-	exec(t, admin, "DROP SCHEMA operator")
-	if _, err := locktest.Open(t, url+"operator").Mutex("other").Lock(t.Context()); err == nil || errors.Is(err, distlock.ErrUnavailable) {
-		t.Errorf("a role that may not create tables: %v", err)
 	}
+	// A missing table does not start a set in an earlier schema.
+	gives(t, locktest.Open(t, url+"billing"), "report", "first", "first")
+	exec(t, admin, "DROP TABLE billing.distlock_rows")
+	gives(t, locktest.Open(t, url+"postgres&search_path=public,billing"), "report", "again", "first")
+	shows(t, admin, schemas, "billing")
+
+	// An earlier release may have left results in a schema that comes first.
+	exec(t, admin, "CREATE TABLE operator.distlock_results (LIKE billing.distlock_results)")
+	_ = locktest.OpenFails(t, url+"postgres&search_path=operator,billing", "billing, operator", "search_path")
+
+	_, advice, _ := strings.Cut(locktest.OpenFails(t, url+"shipping", "meant to be apart").Error(), "\n")
+	exec(t, admin, "BEGIN; SET LOCAL search_path = shipping;"+strings.ReplaceAll(advice, "the_role", "shipping")+"COMMIT")
+	gives(t, locktest.Open(t, url+"shipping"), "report", "own", "own")
+}
+
+func TestOpenCreatesNothingThatWouldBePublished(t *testing.T) {
+	t.Parallel()
+	server := testserver.Postgres(t, "wal_level=logical")
+	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
+	for _, tables := range []string{"ALL TABLES", "TABLES IN SCHEMA public"} {
+		exec(t, admin, "DROP PUBLICATION IF EXISTS shop; CREATE PUBLICATION shop FOR "+tables)
+		_ = locktest.OpenFails(t, url, "publication", "subscriber")
+		shows(t, admin, "SELECT count(*)::text FROM pg_class WHERE relname LIKE 'distlock%'", "0")
+	}
+	exec(t, admin, "CREATE ROLE app")
+	followAdvice(t, admin, url)
+	locktest.Cycle(t, locktest.Open(t, url), "job")
 }

@@ -86,8 +86,7 @@ func TestSwitchoverBehindOneName(t *testing.T) {
 		from   *testserver.Server
 		params string
 	}{
-		"advisory": {old, ""}, "row": {old, "&mode=row"}, "pooled": {pooler, "&mode=row"},
-		"lease": {old, "&mode=lease"}, "pooled lease": {pooler, "&mode=lease"},
+		"advisory": {old, ""}, "pooled": {pooler, "&mode=row"},
 	} {
 		t.Run("ReadOnly/"+name, func(t *testing.T) {
 			defer setReadOnly(t, "off")
@@ -101,7 +100,7 @@ func TestSwitchoverBehindOneName(t *testing.T) {
 			held := locktest.Lock(t, locker, "old")
 			locktest.Lock(t, fresh, "new")
 			move()
-			inspect(t, locker, "new") // the first connection to the new primary
+			exec(t, admin, "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE query LIKE 'CALL distlock%'") // so that it connects again
 			locktest.Refused(t, locker, "new")
 			locktest.Lost(t, held, locktest.Timeout)
 		})

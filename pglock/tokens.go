@@ -5,21 +5,12 @@ import (
 	_ "embed"
 	"fmt"
 	"strings"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 )
 
-const (
-	// drawPair spells "dist", "tokn". A raise locks it, because its setval would undo a nextval that came just
-	// before. The sequence's own lock is no use for that: a holder in row mode keeps it until it releases.
-	drawPair = "1684632436, 1953459054"
-
-	// nextToken fails if the sequence is not the one that this backend has checked,
-	// as after a restore: currval is then undefined.
-	nextToken = `CASE WHEN currval('distlock_tokens') > 0 AND pg_advisory_lock_shared(` + drawPair + `) IS NOT NULL
-		THEN nextval('distlock_tokens') * pg_advisory_unlock_shared(` + drawPair + `)::int END`
-)
+// drawPair spells "dist", "tokn". A raise locks it, because its setval would undo a nextval that came just before.
+const drawPair = "1684632436, 1953459054"
 
 var (
 	//go:embed reserve.sql
@@ -27,9 +18,6 @@ var (
 
 	// tokenRange is how many numbers one reservation makes safe.
 	tokenRange int64 = 1 << 32
-
-	// leaveDraw ends a row-mode wait that may have been cancelled just as it got drawPair, so that a pooler's backend does not keep the pair.
-	leaveDraw = []statement{{sql: `ROLLBACK AND CHAIN`}, {sql: `SELECT pg_advisory_unlock_shared` + ifHeld(drawPair)}, rollback}
 )
 
 // stampMask selects the bits of a ceiling that are its stamp.
@@ -47,12 +35,11 @@ func liveCeiling() string {
 		stamp("xmin"), stampMask(), tokenRange)
 }
 
-// recheckCeiling gives the ceiling and a number just drawn. The ceiling is 0 if its row or
-// the server has changed since they were checked. It is cheaper to plan than liveCeiling.
-func recheckCeiling(writtenBy uint32, server serverInfo) statement {
-	return statement{sql: fmt.Sprintf(`SELECT coalesce((SELECT ceiling FROM distlock_live
-		WHERE id = 1 AND xmin = '%d' AND pg_postmaster_start_time() = '%s'), 0), nextval('distlock_tokens')`,
-		writtenBy, time.UnixMicro(server.start).UTC().Format(time.RFC3339Nano))}
+// recordToken raises the highest number that this Locker has handed out.
+func (s *store) recordToken(number int64) {
+	for highest := s.highest.Load(); number > highest && !s.highest.CompareAndSwap(highest, number); {
+		highest = s.highest.Load()
+	}
 }
 
 // reserveTokens returns the highest number that is safe to draw from the

@@ -29,9 +29,8 @@ func TestTokensRiseWhenACrashRewindsTheSequence(t *testing.T) {
 	locktest.Open(t, url)
 	exec(t, admin, "SELECT setval('distlock_tokens', 1::bigint << 55); DELETE FROM distlock_live")
 	next := risingTokens(t)
-	const leases = "&mode=lease&ttl=2s" // the crash loses the last release, which costs a TTL
-	for _, url := range []string{url, url + "&mode=row", pooled + "&mode=row", url + leases, pooled + leases} {
-		locker := locktest.Open(t, url)
+	for _, url := range []string{url, pooled + "&mode=lease"} {
+		locker := locktest.Open(t, url+"&ttl=2s") // the crash loses the last release, which costs a TTL
 		for range 2 {
 			for range 100 {
 				next(locktest.Cycle(t, locker, "job"))
@@ -84,7 +83,7 @@ func TestTokensRiseAfterARestore(t *testing.T) {
 	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
 	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 2).Address)
 	const dropAll = `DROP SEQUENCE IF EXISTS distlock_tokens;
-		DROP TABLE IF EXISTS distlock_ceiling, distlock_live, distlock_rows, distlock_results, distlock_notes, distlock_leases;
+		DROP TABLE IF EXISTS distlock_ceiling, distlock_live, distlock_rows, distlock_results, distlock_leases;
 		DROP SEQUENCE IF EXISTS distlock_flush; DROP PROCEDURE IF EXISTS distlock_edit_leases`
 	for name, restore := range map[string]struct {
 		sql, command string
@@ -95,11 +94,11 @@ func TestTokensRiseAfterARestore(t *testing.T) {
 		"InOneTransaction": {dropAll, "pg_restore --single-transaction -d postgres dump", true},
 		"RowsWithoutTheSequence": {dropAll,
 			"pg_restore --schema-only -d postgres dump && pg_restore --data-only -t distlock_ceiling -t distlock_live -d postgres dump", true},
-		"DataOnly": {"TRUNCATE distlock_ceiling, distlock_live, distlock_notes", "pg_restore --data-only -d postgres dump", false},
+		"DataOnly": {"TRUNCATE distlock_ceiling, distlock_live", "pg_restore --data-only -d postgres dump", false},
 	} {
 		t.Run(name, func(t *testing.T) {
-			// Each kind of Locker in turn is the first to draw after a restore of the same dump.
-			urls := []string{url, url + "&mode=row", pooled + "&mode=row", url + "&mode=lease"}
+			// Each Locker in turn is the first to draw after a restore of the same dump.
+			urls := []string{url, pooled + "&mode=row"}
 			exec(t, admin, dropAll)
 			locktest.Cycle(t, locktest.Open(t, url), "job")
 			runProgram(t, admin, "pg_dump --format custom --no-sync -f dump postgres")

@@ -4,39 +4,49 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/driverkit/dialer"
-	"github.com/distlock/distlock/internal/driverkit/leasemode"
+	"github.com/distlock/distlock/internal/driverkit/leases"
 	"github.com/distlock/distlock/internal/driverkit/tasks"
+	"github.com/distlock/distlock/internal/failure"
 	"github.com/distlock/distlock/internal/lockname"
+	"github.com/distlock/distlock/internal/sqlstore"
 )
 
 // LockTx waits for the lock of that name, and holds it until tx ends. It
 // excludes other transactions, and the leases of every Locker that has the
-// prefix or the keys of locker. tx must be in locker's database, and may go
-// through a pooler in transaction mode. A Locker in lease mode or of a move is refused.
-// A lazy Locker connects first.
+// prefix or the keys of locker, in any mode. tx must be in locker's database, and may go
+// through a pooler in transaction mode. A Locker of a move is refused. A lazy Locker connects first.
 //
 // There is no lease, TTL or token: the lock and the writes end together. Under
 // REPEATABLE READ, tx does not see what the holder before it wrote, because its
 // snapshot is older than the wait. See docs/fencing.md.
 //
-// A lock_timeout that runs out is [distlock.ErrLocked]. Roll back after any error.
+// A lock_timeout that runs out is [distlock.ErrLocked]. It does not bound the wait for a holder that
+// has no advisory lock, such as one in lease mode. Roll back after any error.
 func LockTx(ctx context.Context, locker *distlock.Locker, tx pgx.Tx, name string) error {
-	return lockTx(ctx, locker, tx, name, `SELECT true FROM pg_advisory_xact_lock($1::bigint)`)
+	return lockTx(ctx, locker, tx, name, true)
 }
 
 // TryLockTx is [LockTx], but returns [distlock.ErrLocked] if it would have to
 // wait. tx is still usable after that error.
 func TryLockTx(ctx context.Context, locker *distlock.Locker, tx pgx.Tx, name string) error {
-	return lockTx(ctx, locker, tx, name, `SELECT pg_try_advisory_xact_lock($1::bigint)`)
+	return lockTx(ctx, locker, tx, name, false)
 }
 
-func lockTx(ctx context.Context, locker *distlock.Locker, tx pgx.Tx, name, query string) (err error) {
+// seesLeases is true if each statement of the transaction sees the latest rows of the table $2.
+const seesLeases = `, coalesce(current_setting('transaction_isolation') = 'read committed'
+	AND NOT current_setting('transaction_read_only')::bool
+	AND to_regclass('distlock_leases') = $2::oid AND has_table_privilege($2::oid, 'SELECT'), false)`
+
+func lockTx(ctx context.Context, locker *distlock.Locker, tx pgx.Tx, name string, wait bool) (err error) {
 	defer func() {
 		if err != nil {
 			err = fmt.Errorf("distlock: lock %.80q in a transaction: %w", name, err)
@@ -50,30 +60,72 @@ func lockTx(ctx context.Context, locker *distlock.Locker, tx pgx.Tx, name, query
 			return err
 		}
 	}
-	if _, leases := locker.Driver().(leasemode.Driver); leases {
-		return errors.New("the Locker is in lease mode, whose holders a transaction's lock would not exclude: use a Locker in advisory or row mode, or take a lease and write through package fence")
+	var s *store
+	d, _ := locker.Driver().(*sqlstore.Driver)
+	if d != nil {
+		s, _ = d.Server.(*store)
 	}
-	s, ours := locker.Driver().(*store)
-	if !ours {
+	if s == nil {
 		return errors.New("the Locker's store is not Postgres, or it is a move (OLD -> NEW), and a transaction's lock would not exclude holders on the move's other store: " +
 			"give a Locker from pglock.New or from one postgres:// URL, or take a lease and write through package fence")
 	}
 	if err := lockname.Check(name); err != nil {
 		return err
 	}
-	key, err := s.key(name)
+	key, err := s.Key(driver.Request{Name: name})
 	if err != nil {
-		return fmt.Errorf("%w: %w", distlock.ErrInvalidName, err)
+		return err
 	}
-	var held bool
+	record, _ := d.Records.Key(name, false) // it fails only if s.Key does
+	if wait {
+		return s.takeInTx(ctx, tx, `pg_advisory_xact_lock($1::bigint) IS NOT NULL`, key, record, true)
+	}
+	var failed error
+	err = pgx.BeginFunc(ctx, tx, func(savepoint pgx.Tx) error { // which gives the key back after a refusal
+		failed = s.takeInTx(ctx, savepoint, `pg_try_advisory_xact_lock($1::bigint)`, key, record, false)
+		return failed
+	})
+	if failed != nil || err == nil {
+		return failed
+	}
+	return classifyInTx(ctx, err)
+}
+
+// takeInTx takes the key, and then waits until the record has no holder. A holder may lack the
+// key, in lease mode or if its connection has ended. No further claim can become one meanwhile.
+func (s *store) takeInTx(ctx context.Context, tx pgx.Tx, take, key, record string, wait bool) error {
+	var held, sees bool
 	// This mode prepares nothing, so a pooler has nothing to lose.
-	if err := tx.QueryRow(ctx, query, pgx.QueryExecModeExec, key).Scan(&held); err != nil {
+	if err := tx.QueryRow(ctx, `SELECT `+take+seesLeases, pgx.QueryExecModeExec, key, s.leasesTable.Load()).Scan(&held, &sees); err != nil {
 		return classifyInTx(ctx, err)
 	}
-	if !held {
-		return distlock.ErrLocked
+	for polls := 0; held; polls++ {
+		// The Locker's connections are the second choice, because waiting transactions may have filled a pooler.
+		var (
+			reply leases.Reply
+			err   error
+		)
+		if !sees {
+			reply, err = s.Read(ctx, []string{record})
+		} else if reply, err = asReply(query(ctx, tx.Conn(), pgx.RowToStructByPos[timedRecord], readLeases, [][]byte{[]byte(record)})); err != nil {
+			err = classifyInTx(ctx, err)
+		}
+		if err != nil || len(reply.Records) == 0 {
+			return err
+		}
+		line, err := leases.Claimants(reply.Records[0], reply.Now)
+		if err != nil || !slices.ContainsFunc(line, func(c driver.Claimant) bool { return c.Held }) {
+			return err
+		} else if !wait {
+			break
+		}
+		select {
+		case <-time.After(failure.Backoff(polls, sqlstore.LongestPoll)):
+		case <-ctx.Done():
+			return ctx.Err()
+		}
 	}
-	return nil
+	return distlock.ErrLocked
 }
 
 // classifyInTx is like classify, except that the transaction's own errors, such as a deadlock, are not outages.

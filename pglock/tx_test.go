@@ -5,7 +5,9 @@ import (
 	"errors"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
@@ -39,6 +41,7 @@ func TestLockTx(t *testing.T) {
 		t.Run(way+"/KeepsACounterRight", s.keepsACounterRight)
 		t.Run(way+"/LeavesNothingWhenCancelled", s.leavesNothingWhenCancelled)
 	}
+	t.Run("TakesTurnsWithEveryMode", plain.takesTurnsWithEveryMode)
 	t.Run("ExcludesReadersAndPermits", plain.excludesReadersAndPermits)
 	t.Run("FollowsTheLockersKeys", plain.followsTheLockersKeys)
 	t.Run("WhatEachIsolationLevelSees", plain.whatEachIsolationLevelSees)
@@ -61,12 +64,14 @@ func (s txFixture) holder(t *testing.T, name string) pgx.Tx {
 	return tx
 }
 
+const waitsInServer = "SELECT count(*)::text FROM pg_locks WHERE NOT granted"
+
 // queue returns once tx waits behind one holder.
 func (s txFixture) queue(ctx context.Context, t *testing.T, tx pgx.Tx, name string) <-chan error {
 	t.Helper()
 	result := make(chan error, 1)
 	go func() { result <- pglock.LockTx(ctx, s.locker, tx, name) }()
-	awaitClaims(t, s.direct, name, 2)
+	shows(t, s.direct, waitsInServer, "1")
 	return result
 }
 
@@ -112,10 +117,60 @@ func (s txFixture) excludesLeases(t *testing.T) {
 
 		locktest.Refused(t, other, "job")
 		next := locktest.Start(ctx, other, "job")
-		awaitClaims(t, s.direct, "job", 2)
+		shows(t, s.direct, waitsInServer, "1")
 		locktest.Must(t, tx.Commit(ctx))
 		locktest.Must(t, locktest.Granted(t, next, locktest.Timeout).Unlock(ctx))
 	}
+}
+
+func (s txFixture) takesTurnsWithEveryMode(t *testing.T) {
+	ctx, leases := locktest.Within(t, 2*locktest.Timeout), locktest.Open(t, s.directURL+"&mode=lease")
+	for _, level := range []pgx.TxIsoLevel{pgx.ReadCommitted, pgx.RepeatableRead} {
+		tx := s.begin(t, level)
+		locktest.Succeeds(tx.Exec(ctx, "SELECT"))(t) // a snapshot that is older than the lease
+		lease := locktest.Lock(t, leases, "job")
+		wantLocked(t, pglock.TryLockTx(ctx, leases, tx, "job"))
+		awaitClaims(t, s.direct, "job", 1)
+		shows(t, s.direct, "SELECT count(*)::text FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1", "0")
+		locktest.Must(t, lease.Unlock(ctx))
+		locktest.Must(t, pglock.TryLockTx(ctx, leases, tx, "job"))
+		locktest.Refused(t, leases, "job")
+		locktest.Must(t, tx.Rollback(ctx))
+	}
+	var (
+		inside  atomic.Int32
+		running sync.WaitGroup
+	)
+	work := func(context.Context) error {
+		defer inside.Add(-1)
+		if inside.Add(1) > 1 {
+			return errors.New("two holders at once")
+		}
+		time.Sleep(time.Millisecond) // work, which leaves room for an intruder
+		return nil
+	}
+	for i, locker := range []*distlock.Locker{leases, s.locker, locktest.Open(t, s.directURL+"&mode=lease"), locktest.Open(t, s.directURL+"&mode=row"), leases, s.locker} {
+		running.Go(func() {
+			for range 40 {
+				var err error
+				if i < 4 {
+					err = locker.Do(ctx, "job", work)
+				} else {
+					err = pgx.BeginFunc(ctx, s.pool, func(tx pgx.Tx) error {
+						if err := pglock.LockTx(ctx, locker, tx, "job"); err != nil {
+							return err
+						}
+						return work(ctx)
+					})
+				}
+				if err != nil {
+					t.Error(err)
+					return
+				}
+			}
+		})
+	}
+	running.Wait()
 }
 
 func (s txFixture) excludesReadersAndPermits(t *testing.T) {
@@ -175,7 +230,7 @@ func (s txFixture) leavesNothingWhenCancelled(t *testing.T) {
 	if err := <-waiting; !errors.Is(err, context.Canceled) || errors.Is(err, distlock.ErrUnavailable) {
 		t.Errorf("got %v", err)
 	}
-	awaitClaims(t, s.direct, "job", 1)
+	shows(t, s.direct, waitsInServer, "0")
 }
 
 func (s txFixture) followsTheLockersKeys(t *testing.T) {

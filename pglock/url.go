@@ -29,10 +29,10 @@ func open(ctx context.Context, target driver.URL, config driver.Config) (driver.
 	chosen := defaults
 	mode, modeErr := lockurl.TakeChoice(target.Params, "mode", "advisory", "row", "lease")
 	pooler, poolerErr := lockurl.TakeChoice(target.Params, "pooler", "none", "session")
-	chosen.rowLocks, chosen.leases, chosen.sessionPooler = mode == "row", mode == "lease", pooler == "session"
+	chosen.Rows, chosen.Leases, chosen.sessionPooler = mode == "row", mode == "lease", pooler == "session"
 	err := cmp.Or(modeErr, poolerErr,
-		lockurl.TakeCount(target.Params, "max_conns", 1, &chosen.maxConns),
-		lockurl.TakeCount(target.Params, "max_locks", 1, &chosen.maxLocks))
+		lockurl.TakeCount(target.Params, "max_conns", 1, &chosen.MaxConns),
+		lockurl.TakeCount(target.Params, "max_locks", 1, &chosen.MaxLocks))
 	if err != nil {
 		return nil, err
 	}

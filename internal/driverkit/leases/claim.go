@@ -13,6 +13,16 @@ import (
 // record for inspection. The sequence is not known when the grant is written.
 const sequenceDelay = 250 * time.Millisecond
 
+// A Claim is what [Driver.NewClaim] returns. Its holder may need another lock as well.
+type Claim interface {
+	driver.Claim
+	// TryTurn is Try, and also returns [Record.Contested]. It may be called again after it has reported
+	// a hold. blocked marks the entry as one that waits for the other lock, and so is not a holder.
+	TryTurn(ctx context.Context, wait, blocked bool) (status driver.Status, contested bool, err error)
+	// Entry returns the record's key, and the start of the claim's line in it.
+	Entry() (key, match string)
+}
+
 // A claim is one request for a lock, and one entry in its record.
 type claim struct {
 	driver   *Driver
@@ -34,6 +44,10 @@ type claim struct {
 	// deadline is the entry's, as last confirmed. The store keeps the entry until expires at least.
 	deadline int64
 	expires  time.Time
+	planned  int64 // the latest deadline that was sent, so that a late edit never replaces a newer one
+
+	blocked    bool
+	wasBlocked bool // the record may say that it is blocked
 
 	waits bool
 	pace  pace
@@ -46,10 +60,21 @@ type claim struct {
 	handedUntil int64
 }
 
+func (c *claim) Entry() (key, match string) { return c.key, Change{Entry: Entry{ID: c.id}}.Match() }
+
 func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
+	status, _, err := c.TryTurn(ctx, wait, false)
+	return status, err
+}
+
+func (c *claim) TryTurn(ctx context.Context, wait, blocked bool) (_ driver.Status, contested bool, _ error) {
 	d := c.driver
-	if status, answered := c.tryWithoutRequest(wait); answered {
-		return status, nil
+	d.mu.Lock()
+	c.granted, c.handedUntil, c.blocked, c.wasBlocked = false, 0, blocked, c.wasBlocked || blocked
+	status, answered := c.tryWithoutRequestLocked(wait)
+	d.mu.Unlock()
+	if answered {
+		return status, false, nil
 	}
 	s := &step{claim: c, action: try, wait: wait}
 	d.submit(ctx, s)
@@ -57,28 +82,25 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if s.err != nil {
-		return driver.Status{}, s.err
+		return driver.Status{}, false, s.err
 	}
 	c.waits = wait
 	if s.status.Held {
-		return c.holdLocked(s.status.Sequence), nil
+		return c.holdLocked(s.status.Sequence), s.contested, nil
 	} else if wait {
 		d.startPollingLocked()
 	}
-	return s.status, nil
+	return s.status, false, nil
 }
 
-// tryWithoutRequest accepts a hold that was handed over, or postpones a join.
+// tryWithoutRequestLocked accepts a hold that was handed over, or postpones a join.
 //
 // A handed hold lasts as long as the entry that the claim itself has written durably. The deadline
 // shows that the notice is about that entry, and not about one that has expired since.
-func (c *claim) tryWithoutRequest(wait bool) (_ driver.Status, answered bool) {
-	d := c.driver
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	offer := c.offer
+func (c *claim) tryWithoutRequestLocked(wait bool) (_ driver.Status, answered bool) {
+	d, offer := c.driver, c.offer
 	c.offer = Notice{}
-	if offer.Sequence != 0 && offer.Deadline == c.deadline && c.tombstoneUntil == 0 &&
+	if offer.Sequence != 0 && offer.Deadline == c.deadline && c.tombstoneUntil == 0 && !c.wasBlocked &&
 		time.Until(c.expires) > d.config.TTL/2 {
 		c.handedUntil = math.MaxInt64
 		return c.holdLocked(offer.Sequence), true

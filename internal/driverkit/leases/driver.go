@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 
 	"github.com/distlock/distlock/driver"
@@ -20,12 +21,15 @@ type Driver struct {
 	store     Store
 	config    driver.Config
 	options   Options
-	root      string // every key starts with it
+	root      string // the keys start with it, except for those of aliases
 	metadata  ownermeta.Writer
 	clock     clock
 	batcher   batch.Batcher[[]*step]
 	contended batch.Batcher[[]*step]
 	replan    chan struct{} // tells the poller that a waiter is due sooner
+
+	// readShared lets the watchers of many names share requests, which leaves room for renewals.
+	readShared func(ctx context.Context, key string) (map[string]*snapshot, error)
 
 	life  context.Context
 	end   context.CancelFunc
@@ -50,6 +54,7 @@ func New(ctx context.Context, store Store, config driver.Config, options Options
 	d.batcher = batch.Batcher[[]*step]{Send: send, Limit: batchLimit, Tasks: &d.tasks}
 	// Renewals are in this one too, and cannot wait for a request that hangs.
 	d.contended = batch.Batcher[[]*step]{Send: send, Limit: batchLimit, Tasks: &d.tasks, OvertakeAfter: config.TTL / 6}
+	d.readShared = batch.Shared(d.life, &d.tasks, batchLimit, config.Timeout, d.readByKey)
 	if err := d.start(ctx); err != nil {
 		_ = d.Close(ctx)
 		return nil, err
@@ -71,7 +76,10 @@ func (d *Driver) start(ctx context.Context) error {
 	}
 	first, err := d.list(ctx, d.root, "")
 	if err == nil && locks {
-		d.tasks.Go(func() { d.sweep(first) })
+		d.tasks.Go(func() { d.sweep(d.root, first) })
+		if d.options.Alias != nil {
+			d.tasks.Go(func() { d.sweep(aliasRoot, Reply{}) })
+		}
 	}
 	return err
 }
@@ -82,9 +90,6 @@ func (d *Driver) runInBackground(steps []*step) {
 	d.run(ctx, steps)
 }
 
-// Store returns what the driver was made with.
-func (d *Driver) Store() Store { return d.store }
-
 // Info implements [driver.Driver].
 func (d *Driver) Info() driver.Info {
 	return driver.Info{TTL: d.config.TTL, Inspector: d, Guarantees: driver.Guarantees{
@@ -93,22 +98,35 @@ func (d *Driver) Info() driver.Info {
 	}}
 }
 
-// key is a stored format.
-func (d *Driver) key(name string, once bool) string {
-	if once {
-		return d.root + "once/" + name
+const aliasRoot = "/lock/"
+
+// Key returns the key of a lock's record. It is a stored format.
+func (d *Driver) Key(name string, once bool) (string, error) {
+	switch {
+	case once:
+		return d.root + "once/" + name, nil
+	case d.options.Alias != nil:
+		alias, err := d.options.Alias(name)
+		return aliasRoot + alias, err
 	}
-	return d.root + "lock/" + name
+	return d.root + "lock/" + name, nil
 }
 
 // NewClaim implements [driver.Driver].
 func (d *Driver) NewClaim(request driver.Request) (driver.Claim, error) {
-	c := d.newClaim(d.key(request.Name, request.Once), request.ID+d.options.IDSuffix)
+	key, err := d.Key(request.Name, request.Once)
+	if err != nil {
+		return nil, err
+	}
+	c := d.newClaim(key, request.ID+d.options.IDSuffix)
 	if excess := len(c.key) - d.options.MaxKey; d.options.MaxKey > 0 && excess > 0 {
 		return nil, fmt.Errorf("%w: together with the prefix, it is %d bytes too long for this server's keys: shorten either",
 			driver.ErrInvalidName, excess)
 	}
 	c.mode, c.metadata, c.listener = request.Mode, d.metadata.For(request), request.Listener
+	if d.options.Alias != nil {
+		c.metadata = strings.TrimSuffix(c.metadata, "}") + nameField + escape.Segment(request.Name) + `"}`
+	}
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.claims[c.id] = c

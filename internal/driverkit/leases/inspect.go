@@ -4,31 +4,57 @@ import (
 	"context"
 	"iter"
 	"strings"
+	"time"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/driverkit/escape"
 	"github.com/distlock/distlock/internal/driverkit/ownermeta"
 )
 
 // Inspect implements [driver.Inspector].
 func (d *Driver) Inspect(ctx context.Context, name string) ([]driver.Claimant, error) {
-	current, err := d.read(ctx, []string{d.key(name, false)})
+	key, err := d.Key(name, false)
 	if err != nil {
 		return nil, err
 	}
-	return current[0].claimants()
+	records, err := d.readShared(ctx, key)
+	if err != nil {
+		return nil, err
+	}
+	return records[key].claimants()
+}
+
+func (d *Driver) readByKey(ctx context.Context, keys []string) (map[string]*snapshot, error) {
+	current, err := d.read(ctx, keys)
+	records := map[string]*snapshot{}
+	for i, record := range current {
+		records[keys[i]] = record
+	}
+	return records, err
 }
 
 // List implements [driver.Inspector].
 func (d *Driver) List(ctx context.Context, prefix string) iter.Seq2[driver.Line, error] {
+	root, start := d.root+"lock/", prefix
+	if d.options.Alias != nil {
+		root, start = aliasRoot, ""
+	}
 	return func(yield func(driver.Line, error) bool) {
 		seen := map[string]bool{} // a store's scan may repeat a key
 		for page := (Reply{}); ; {
 			var err error
-			if page, err = d.list(ctx, d.key(prefix, false), page.Next); !yield(driver.Line{}, err) || err != nil {
+			if page, err = d.list(ctx, root+start, page.Next); !yield(driver.Line{}, err) || err != nil {
 				return
 			}
 			for _, record := range page.Records {
-				line := driver.Line{Name: strings.TrimPrefix(record.Key, d.key("", false))}
+				line := driver.Line{Name: strings.TrimPrefix(record.Key, root)}
+				if d.options.Alias != nil {
+					_, field, _ := strings.Cut(record.Value, nameField)
+					field, _, _ = strings.Cut(field, `"`)
+					if line.Name, _ = escape.Name(field); line.Name == "" || !strings.HasPrefix(line.Name, prefix) {
+						continue
+					}
+				}
 				line.Claimants, err = newSnapshot(record.Key, record, page).claimants()
 				if !seen[line.Name] && !yield(line, err) || err != nil {
 					return
@@ -51,9 +77,18 @@ func (d *Driver) Break(ctx context.Context, name string, holder driver.Claimant)
 	if strings.ContainsAny(holder.ID, " \n") { // no entry has such an id, and it could match across fields
 		return driver.ErrLost
 	}
-	s := &step{claim: d.newClaim(d.key(name, false), holder.ID), action: revoke}
+	key, err := d.Key(name, false)
+	if err != nil {
+		return err
+	}
+	s := &step{claim: d.newClaim(key, holder.ID), action: revoke}
 	d.submit(ctx, s)
 	return s.err
+}
+
+// Claimants returns the claims of a record that was read at the time now.
+func Claimants(record Record, now time.Time) ([]driver.Claimant, error) {
+	return newSnapshot(record.Key, record, Reply{Now: now}).claimants()
 }
 
 func (s *snapshot) claimants() ([]driver.Claimant, error) {
@@ -61,7 +96,7 @@ func (s *snapshot) claimants() ([]driver.Claimant, error) {
 	line, holders := make([]driver.Claimant, len(q.entries)), q.holders()
 	for i, e := range q.entries {
 		line[i] = ownermeta.Read([]byte(e.Metadata))
-		line[i].ID, line[i].Mode, line[i].Held = e.ID, e.Mode, i < holders
+		line[i].ID, line[i].Mode, line[i].Held = e.ID, e.Mode, i < holders && !strings.HasSuffix(e.Metadata, blockedField)
 	}
 	return line, s.err
 }

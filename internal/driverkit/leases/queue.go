@@ -23,6 +23,12 @@ type queue struct {
 	keepUntil int64
 }
 
+// These fields of an entry's metadata are a stored format. blockedField is always the last.
+const (
+	blockedField = `,"blocked":true}`
+	nameField    = `,"name":"` // of a lock that has an alias, escaped
+)
+
 // An Entry is one holder or waiter.
 type Entry struct {
 	ID       string

@@ -3,6 +3,7 @@ package leases
 import (
 	"cmp"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/distlock/distlock/driver"
@@ -30,9 +31,10 @@ type step struct {
 	conflicts int  // attempts that were not applied
 	evicts    bool // the entries ahead of the claim's are to be removed
 
-	done   bool
-	status driver.Status
-	err    error
+	done      bool
+	status    driver.Status
+	contested bool
+	err       error
 }
 
 func (s *step) endLocked(status driver.Status, err error) {
@@ -77,8 +79,10 @@ func planLocked(steps []*step, deadline int64) *update {
 		p := part{step: s, change: len(u.Changes), tombstoneUntil: c.tombstoneUntil}
 		u.KeepUntil = max(u.KeepUntil, c.tombstoneUntil)
 		// If a crash undoes a release, the entry comes back unused, and expires.
-		u.Durable = u.Durable || s.action != release && s.action != sweep || c.tombstoneUntil != 0
-		own := Entry{ID: c.id, Deadline: max(deadline, c.deadline+1), Mode: c.mode, Metadata: c.metadata}
+		// A blocked entry must not come back, because it would hide the holder behind it.
+		u.Durable = u.Durable || s.action != release && s.action != sweep || c.tombstoneUntil != 0 || c.wasBlocked
+		c.planned = max(deadline, c.planned+1)
+		own := Entry{ID: c.id, Deadline: c.planned, Mode: c.mode, Metadata: c.metadata}
 		switch s.action {
 		case release:
 			u.Changes = append(u.Changes, Change{Entry: Entry{ID: c.id}})
@@ -90,6 +94,9 @@ func planLocked(steps []*step, deadline int64) *update {
 			}
 			u.Changes, u.Renews = append(u.Changes, Change{Entry: own}), true
 		case try:
+			if c.blocked {
+				own.Metadata = strings.TrimSuffix(c.metadata, "}") + blockedField
+			}
 			c.tombstoneUntil = max(deadline, seen.keepUntil+1, u.KeepUntil+1)
 			u.Changes = append(u.Changes, Change{Entry: own, JoinUntil: c.tombstoneUntil, Wait: s.wait})
 		}
@@ -135,7 +142,7 @@ func (d *Driver) finishLocked(p part, after *snapshot, sent time.Time) {
 	case p.action == revoke && after.record.Found[p.change]:
 		p.endLocked(driver.Status{}, nil)
 	case present && place < after.holders():
-		c.handedUntil = min(c.handedUntil, after.now)
+		c.handedUntil, p.contested = min(c.handedUntil, after.now), after.record.Contested
 		if p.action == try && c.mode.Shared {
 			d.alignLocked(c, after)
 		}

@@ -14,7 +14,7 @@ func TestLateReplyDoesNotEndAHandedHold(t *testing.T) {
 	d := &Driver{config: driver.Config{TTL: time.Minute}}
 	c := &claim{driver: d, id: "handed", deadline: deadline, expires: time.Now().Add(time.Minute)}
 	c.offer = Notice{ID: c.id, Deadline: deadline, Sequence: 1}
-	if status, _ := c.tryWithoutRequest(true); !status.Held {
+	if status, _ := c.tryWithoutRequestLocked(true); !status.Held {
 		t.Fatal("the hold was not accepted")
 	}
 	own, released := Entry{ID: c.id, Deadline: deadline}, Entry{ID: "released", Deadline: deadline}

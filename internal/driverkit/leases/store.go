@@ -75,6 +75,8 @@ type Record struct {
 	// Sequence is a new number if the edit leaves a change with Grant first in the record.
 	// It is greater than every earlier one for the key.
 	Sequence int64
+	// Contested reports that a lock outside the record may be in the way of the edit's grant. See [Claim].
+	Contested bool
 }
 
 // An Outcome says what became of an edit. All but Applied leave the record as it was.
@@ -104,6 +106,9 @@ type Options struct {
 	Tick time.Duration
 	// MaxKey, unless it is 0, is the length of the longest key that the store can hold.
 	MaxKey int
+
+	// Alias, if set, returns the name under which a lock is kept. That name has an empty prefix.
+	Alias func(name string) (string, error)
 
 	// Listen, if set, subscribes to the notices for [Result.Woken]. It passes an empty
 	// notice as soon as it has subscribed. It returns when ctx ends or the subscription

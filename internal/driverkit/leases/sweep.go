@@ -2,9 +2,9 @@ package leases
 
 import "context"
 
-// sweep removes what dead processes have left under this prefix, starting with a page that
+// sweep removes what dead processes have left under root, starting with a page that
 // has been listed. It looks at one page each TTL, or at the next at once if it found something.
-func (d *Driver) sweep(page Reply) {
+func (d *Driver) sweep(root string, page Reply) {
 	for {
 		var steps []*step
 		for _, record := range page.Records {
@@ -19,7 +19,7 @@ func (d *Driver) sweep(page Reply) {
 			return
 		}
 		ctx, cancel := context.WithTimeout(d.life, d.config.Timeout)
-		page, _ = d.list(ctx, d.root, page.Next) // after an error, the next sweep starts from the first page
+		page, _ = d.list(ctx, root, page.Next) // after an error, the next sweep starts from the first page
 		cancel()
 	}
 }

@@ -11,64 +11,38 @@ import (
 
 // MySQL opens url, and looks into the server through db, which uses the same database.
 func MySQL(url string, db *sql.DB) conformance.Harness {
-	if inLeaseMode(url) {
-		return mySQLLeases(db).harness(url)
+	// holder is the connection that has the companion lock, or 0.
+	find := func(ctx context.Context, prefix, name string) (value []byte, holder int, err error) {
+		err = db.QueryRowContext(ctx, `SELECT (SELECT value FROM distlock_leases WHERE lock_key = ?),
+			COALESCE(IS_USED_LOCK(SHA2(CONCAT_WS(0x00, 'lock', DATABASE(), ?, ?), 256)), 0)`, recordKey(prefix, name), prefix, name).Scan(&value, &holder)
+		return value, holder, err
 	}
-	// holder is 0 for a free lock. Both modes take the named lock.
-	find := func(ctx context.Context, prefix, name string) (key string, holder int, err error) {
-		err = db.QueryRowContext(ctx, `SELECT k, COALESCE(IS_USED_LOCK(k), 0)
-			FROM (SELECT SHA2(CONCAT_WS(0x00, 'lock', DATABASE(), ?, ?), 256) AS k) AS named`, prefix, name).Scan(&key, &holder)
-		return key, holder, err
-	}
-	return conformance.Harness{
-		URL: url,
-		TTL: TTL,
-		Claims: func(ctx context.Context, prefix, name string) (int, error) {
-			key, holder, err := find(ctx, prefix, name)
-			waiters := 0
-			if err == nil {
-				err = db.QueryRowContext(ctx, `SELECT COUNT(*) FROM information_schema.processlist WHERE state = 'User lock' AND INSTR(info, ?)`, key).Scan(&waiters)
-			}
-			return min(holder, 1) + waiters, err
+	return sqlServer{
+		record: func(ctx context.Context, prefix, name string) ([]byte, bool, error) {
+			value, holder, err := find(ctx, prefix, name)
+			return value, holder != 0, err
 		},
-		Stored: func(ctx context.Context, prefix string) (stored int, err error) {
-			err = db.QueryRowContext(ctx, `SELECT (SELECT COUNT(*) FROM distlock_claims WHERE prefix = ?)
-				+ (SELECT COUNT(*) FROM distlock_results WHERE prefix = ?) + (SELECT COUNT(*) FROM distlock_rows)`, prefix, prefix).Scan(&stored)
+		count: func(ctx context.Context, prefix string) (stored int, err error) {
+			err = db.QueryRowContext(ctx, `SELECT COUNT(*) + (SELECT COUNT(*) FROM distlock_results WHERE prefix = ?) + (SELECT COUNT(*) FROM distlock_rows)
+				FROM distlock_leases WHERE INSTR(lock_key, ?) = 1`, prefix, prefix+"/").Scan(&stored)
 			return stored, err
 		},
-		Drop: func(ctx context.Context, prefix, name string) error {
-			_, holder, err := find(ctx, prefix, name)
+		delete: func(ctx context.Context, prefix, name string) (int64, error) {
+			result, err := db.ExecContext(ctx, `DELETE FROM distlock_leases WHERE lock_key = ?`, recordKey(prefix, name))
 			if err != nil {
-				return err
-			} else if holder == 0 {
-				return errNotHeld
+				return 0, err
 			}
-			_, err = db.ExecContext(ctx, fmt.Sprint("KILL ", holder))
-			for current := holder; err == nil && current == holder; time.Sleep(time.Millisecond) { // KILL does not wait
+			_, holder, err := find(ctx, prefix, name)
+			if err == nil && holder != 0 {
+				_, err = db.ExecContext(ctx, fmt.Sprint("KILL ", holder))
+			}
+			for current := holder; err == nil && current != 0 && current == holder; time.Sleep(time.Millisecond) { // KILL does not wait
 				_, current, err = find(ctx, prefix, name)
 			}
-			return err
-		},
-	}
-}
-
-func mySQLLeases(db *sql.DB) leaseTables {
-	return leaseTables{
-		value: func(ctx context.Context, key []byte) (value []byte, err error) {
-			err = db.QueryRowContext(ctx, `SELECT (SELECT value FROM distlock_leases WHERE lock_key = ?)`, key).Scan(&value)
-			return value, err
-		},
-		count: func(ctx context.Context, keyPrefix, prefix []byte) (stored int, err error) {
-			err = db.QueryRowContext(ctx, `SELECT COUNT(*) + (SELECT COUNT(*) FROM distlock_results WHERE prefix = ?)
-				FROM distlock_leases WHERE INSTR(lock_key, ?) = 1`, prefix, keyPrefix).Scan(&stored)
-			return stored, err
-		},
-		delete: func(ctx context.Context, key []byte) (int64, error) {
-			result, err := db.ExecContext(ctx, `DELETE FROM distlock_leases WHERE lock_key = ?`, key)
 			if err != nil {
 				return 0, err
 			}
 			return result.RowsAffected()
 		},
-	}
+	}.harness(url)
 }

@@ -12,13 +12,14 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/driverkit/leases"
 	"github.com/distlock/distlock/internal/driverkit/ownermeta"
+	"github.com/distlock/distlock/internal/sqlstore"
 )
 
 var nonce = regexp.MustCompile(`^1 \w+`)
 
 // editsAsDefined sends random edits to a server, and compares what it makes of them with [leases.Edit.Apply].
 func editsAsDefined(t *testing.T, locker *distlock.Locker) {
-	store := locker.Driver().Info().Inspector.(*leases.Driver).Store()
+	store := locker.Driver().(*sqlstore.Driver).Server
 	random, values := rand.New(rand.NewPCG(1, 2)), map[string]string{}
 	now := time.Now().UnixMicro()
 	// Every time is an hour or more from the server's clock.

@@ -26,7 +26,8 @@ type hold struct {
 }
 
 // ExcludesTheLastRelease has one program, built at the last release and from the tree at root, contend with itself.
-func ExcludesTheLastRelease(t *testing.T, root, url string) {
+// It does so in each mode. url names none. Readers and permits take part if sharing is set, and always in lease mode.
+func ExcludesTheLastRelease(t *testing.T, root, url string, sharing bool) {
 	run := func(dir, program string, arguments ...string) {
 		command := exec.Command(program, arguments...)
 		command.Dir = dir
@@ -42,7 +43,16 @@ func ExcludesTheLastRelease(t *testing.T, root, url string) {
 	programs := []string{filepath.Join(dir, "earlier"), filepath.Join(dir, "current")}
 	run(filepath.Join(dir, "old"), "go", "build", "-race", "-o", programs[0], source)
 	run(root, "go", "build", "-race", "-o", programs[1], source)
+	for name, mode := range map[string]string{"default": "", "row": "&mode=row", "lease": "&mode=lease"} {
+		kinds := 1
+		if sharing || name == "lease" {
+			kinds = 3
+		}
+		t.Run(name, func(t *testing.T) { contend(t, programs, url+mode+"&prefix="+name, kinds) })
+	}
+}
 
+func contend(t *testing.T, programs []string, url string, kinds int) {
 	var (
 		mu      sync.Mutex // guards holds and counts
 		holds   []hold
@@ -53,7 +63,7 @@ func ExcludesTheLastRelease(t *testing.T, root, url string) {
 	t.Cleanup(running.Wait)
 	for release, program := range programs {
 		var complaints strings.Builder
-		command := exec.CommandContext(t.Context(), program, url)
+		command := exec.CommandContext(t.Context(), program, url, fmt.Sprint(kinds))
 		command.Stderr = &complaints
 		stops = append(stops, Succeeds(command.StdinPipe())(t).Close)
 		lines := bufio.NewScanner(Succeeds(command.StdoutPipe())(t))
@@ -76,17 +86,17 @@ func ExcludesTheLastRelease(t *testing.T, root, url string) {
 		Eventually(t, "the program holds in every way", func() bool {
 			mu.Lock()
 			defer mu.Unlock()
-			return slices.Min(counts[release][:]) >= 1+30*release
+			return slices.Min(counts[release][:kinds]) >= 1+30*release
 		})
 	}
 	for _, stop := range stops {
 		Must(t, stop())
 	}
 	running.Wait()
-	checkHolds(t, holds)
+	checkHolds(t, holds, kinds)
 }
 
-func checkHolds(t *testing.T, holds []hold) {
+func checkHolds(t *testing.T, holds []hold, kinds int) {
 	slices.SortFunc(holds, func(a, b hold) int { return cmp.Compare(a.entered, b.entered) })
 	var (
 		inside    []hold
@@ -105,7 +115,7 @@ func checkHolds(t *testing.T, holds []hold) {
 		}
 		inside, token = append(inside, h), max(token, h.token)
 	}
-	if t.Logf("%d holds; the releases alternated %v times", len(holds), handovers); slices.Min(handovers[:]) < 10 {
+	if t.Logf("%d holds; the releases alternated %v times", len(holds), handovers); slices.Min(handovers[:kinds]) < 10 {
 		t.Fail()
 	}
 }

@@ -138,7 +138,6 @@ func (r *run) clientFault() fault {
 	verbs := []string{"kill", "freeze", "blackhole", "cut", "drop replies", "lose a reply", "delay"}
 	verb := verbs[r.deal(&r.clientDeck, len(verbs))]
 	f := fault{kind: "client " + verb, target: fmt.Sprint(victim.pid()), pid: victim.pid()}
-	f.opensWindow = r.holdsEndWithConnections && (verb == "cut" || verb == "drop replies" || verb == "lose a reply")
 	f.inject = func() func() {
 		switch verb {
 		case "kill":

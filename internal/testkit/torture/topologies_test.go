@@ -21,9 +21,8 @@ import (
 // A topology is a running store, and what can go wrong with it.
 type topology struct {
 	conformance.Harness
-	direct                  map[string]string
-	holdsEndWithConnections bool
-	serverFaults            []func(*run) fault
+	direct       map[string]string
+	serverFaults []func(*run) fault
 	// healthy reports whether the store could take another fault.
 	healthy   func(context.Context) bool
 	leftovers func(context.Context) (int, error)
@@ -179,16 +178,12 @@ func zooKeeper(t *testing.T) topology {
 	return on
 }
 
-// sqlTopology also returns the server faults that let the store drop a lock early. Lease mode has none.
-func sqlTopology(t *testing.T, h conformance.Harness, mode string) (topology, []string) {
+func sqlTopology(t *testing.T, h conformance.Harness) topology {
 	on := newTopology(h)
-	if on.holdsEndWithConnections = mode != "lease"; on.holdsEndWithConnections {
-		return on, []string{killServer}
-	}
 	// Tombstones stay until a Locker sweeps them.
 	sweeper := sync.OnceFunc(func() { locktest.Open(t, h.URL, distlock.WithTTL(h.TTL)) })
 	on.leftovers = func(ctx context.Context) (int, error) { sweeper(); return h.Stored(ctx, "distlock") }
-	return on, nil
+	return on
 }
 
 func postgres(t *testing.T, mode string) topology {
@@ -197,12 +192,12 @@ func postgres(t *testing.T, mode string) topology {
 	url := testserver.PostgresURL(testserver.Hosts(pair))
 	admin := locktest.Succeeds(pgxpool.New(context.Background(), url+"&target_session_attrs=primary"))(t)
 	t.Cleanup(admin.Close)
-	on, windows := sqlTopology(t, harness.Postgres(url+"&mode="+mode, admin), mode)
+	on := sqlTopology(t, harness.Postgres(url+"&mode="+mode, admin))
 	on.healthy = func(ctx context.Context) bool {
 		return admin.QueryRow(ctx, "SELECT FROM pg_stat_replication WHERE sync_state = 'sync'").Scan() == nil
 	}
-	on.serverFaults = append(commonFaults(pair, func() *testserver.Server { return pair[0] }, windows...), func(*run) fault {
-		return fault{kind: "failover", target: pair[1].Address, opensWindow: on.holdsEndWithConnections, inject: func() func() {
+	on.serverFaults = append(commonFaults(pair, func() *testserver.Server { return pair[0] }), func(*run) fault {
+		return fault{kind: "failover", target: pair[1].Address, inject: func() func() {
 			pair[0].Kill()
 			pool := testserver.PostgresPool(t, pair[1])
 			defer pool.Close()

@@ -1,5 +1,5 @@
-// Contender takes one lock again and again, with four goroutines, until its input ends. It
-// is built at an earlier release. It prints "KIND TOKEN ENTERED LEFT" for each hold.
+// Contender takes one lock again and again, with four goroutines, until its input ends. Its
+// arguments are a URL, and how many kinds of lock to use. It prints "KIND TOKEN ENTERED LEFT" for each hold.
 package main
 
 import (
@@ -9,11 +9,14 @@ import (
 	"log"
 	"math/rand/v2"
 	"os"
+	"path/filepath"
+	"strconv"
 	"sync"
 	"time"
 
 	"github.com/distlock/distlock"
 	_ "github.com/distlock/distlock/mysqllock"
+	"github.com/distlock/distlock/once"
 	_ "github.com/distlock/distlock/pglock"
 )
 
@@ -27,10 +30,15 @@ func main() {
 				log.Fatal(err)
 			}
 			defer locker.Close()
+			kept, err := once.Do(ctx, locker, "result", time.Hour, func(context.Context) ([]byte, error) { return []byte(filepath.Base(os.Args[0])), nil })
+			if string(kept) != "earlier" {
+				log.Fatalf("the stored result is %q: %v", kept, err)
+			}
 			rw, permits := locker.RWMutex("job"), locker.Semaphore("job", 2)
 			locks := []func(context.Context) (*distlock.Lease, error){rw.Lock, rw.RLock, permits.Lock}
+			kinds, _ := strconv.Atoi(os.Args[2])
 			for ctx.Err() == nil {
-				kind := rand.N(len(locks))
+				kind := rand.N(kinds)
 				waiting, cancel := context.WithTimeout(ctx, rand.N(300*time.Millisecond)) // some give up
 				lease, err := locks[kind](waiting)
 				if cancel(); err != nil {

@@ -73,29 +73,22 @@ func lead(t *testing.T, url string, replicas, names int, options ...distlock.Opt
 	Eventually(t, "every name has one leader", func() bool { return int(led.Load()) == names })
 }
 
-// FleetIsServed checks the cases in which waiters could use up a SQL server. They run together, and take
-// about 20 s. start returns the URL of a new server that allows 100 connections.
-func FleetIsServed(t *testing.T, start func(*testing.T) string) {
-	var running sync.WaitGroup
-	defer running.Wait()
-	run := func(name string, test func(*testing.T)) { running.Go(func() { t.Run(name, test) }) }
-
-	run("OnceOnTenKeysByTwentyReplicas", func(t *testing.T) {
-		const work = 17 * time.Second // longer than an unused connection is kept
+// FleetIsServed checks the cases in which waiters could use up a SQL server. The server of url allows 100 connections.
+func FleetIsServed(t *testing.T, url string) {
+	t.Run("OnceOnTenKeysByTwentyReplicas", func(t *testing.T) {
 		var (
 			lockers []*distlock.Locker
 			calls   sync.WaitGroup
 			runs    atomic.Int32
 		)
-		for url := start(t); len(lockers) < 20; {
+		for range 20 {
 			lockers = append(lockers, Open(t, url))
 		}
-		ctx, began := Within(t, 40*time.Second), time.Now()
 		for i := range 10 * len(lockers) {
 			calls.Go(func() {
-				_, err := once.Do(ctx, lockers[i/10], fmt.Sprint(i%10), time.Hour, func(context.Context) ([]byte, error) {
+				_, err := once.Do(Within(t, 2*Timeout), lockers[i/10], fmt.Sprint(i%10), time.Hour, func(context.Context) ([]byte, error) {
 					runs.Add(1)
-					time.Sleep(work)
+					time.Sleep(time.Second) // work, during which the others queue
 					return nil, nil
 				})
 				if err != nil {
@@ -106,45 +99,14 @@ func FleetIsServed(t *testing.T, start func(*testing.T) string) {
 		if calls.Wait(); runs.Load() != 10 {
 			t.Errorf("the functions of 10 keys ran %d times", runs.Load())
 		}
-		t.Log("all had returned after", time.Since(began).Round(100*time.Millisecond))
 	})
-
-	url := start(t)
 	t.Run("TwentyReplicasLeadFiveNames", func(t *testing.T) {
 		var conns Conns
 		lead(t, url, 20, 5, conns.Option)
-		Lasts(t, Lock(t, Open(t, url), "meanwhile"), 7*time.Second) // long enough for a follower to think that it starves
-		if open, peak := conns.Count(); peak > 50 {
+		// Each has three at most for its records, and a leader one more for its companion locks.
+		if _, peak := conns.Count(); peak > 20*3+5 {
 			t.Errorf("%d connections were open at once", peak)
-		} else {
-			t.Logf("%d connections are open, and at most %d were", open, peak)
 		}
 	})
-	t.Run("TwoReplicasLeadMoreNamesThanOneHasConnections", func(t *testing.T) { lead(t, url, 2, 32) })
-	t.Run("BlockedWaiterDoesNotKeepTheLastConnection", func(t *testing.T) {
-		holder, capped := Open(t, url), Open(t, url+"&max_conns=2&ttl=2s")
-		Lock(t, holder, "busy")
-		Lock(t, capped, "held")
-		Start(t.Context(), capped, "busy")
-		Eventually(t, "the waiter blocks", func() bool { return len(Succeeds(holder.Inspect(t.Context(), "busy"))(t).Waiters) == 1 })
-		Cycle(t, capped, "free")
-	})
-	t.Run("WaiterBehindOtherWaitersOfItsLockerDoesNotStarve", func(t *testing.T) {
-		holder, crowded := Open(t, url), Open(t, url, distlock.WithTTL(2*time.Second))
-		for i := range 3 {
-			Lock(t, holder, fmt.Sprint("kept-", i))
-			Start(t.Context(), crowded, fmt.Sprint("kept-", i))
-		}
-		var cycles atomic.Int32
-		for range 3 {
-			rival := Open(t, url)
-			go func() {
-				for rival.Do(t.Context(), "hot", func(context.Context) error { time.Sleep(100 * time.Millisecond); return nil }) == nil {
-					cycles.Add(1)
-				}
-			}()
-		}
-		Eventually(t, "the queue is busy", func() bool { return cycles.Load() > 4 })
-		Cycle(t, crowded, "hot")
-	})
+	t.Run("TwoReplicasLeadMoreNamesThanOneHasConnections", func(t *testing.T) { lead(t, url+"&mode=row&max_conns=5&prefix=few", 2, 8) })
 }

@@ -1,10 +1,13 @@
-package leasemode
+package sqlstore
 
 import (
 	"slices"
 
 	"github.com/distlock/distlock/internal/driverkit/leases"
 )
+
+// PageSize is the most records that one statement lists.
+const PageSize = 128
 
 // AllLocked answers edits that the server has rolled back, because another transaction was in their way.
 func AllLocked(edits []leases.Edit) leases.Reply {

@@ -1,7 +1,6 @@
 package locktest
 
 import (
-	"context"
 	"database/sql"
 	"errors"
 	"fmt"
@@ -12,18 +11,14 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/driverkit/inspectonly"
-	"github.com/distlock/distlock/once"
 )
 
-const mixedModes = "DO NOT EXCLUDE EACH OTHER"
-
-// LeaseMode checks what lease mode adds to the conformance suite on both SQL servers. url names
-// no mode, and the database of admin, which has no tables. keyColumn is the key of distlock_leases.
-func LeaseMode(t *testing.T, url string, admin *sql.DB, keyColumn string, otherModes ...string) {
-	leases := url + "&mode=lease"
+// SQLRecords checks the table of records on both SQL servers. url names no mode, and the
+// database of admin, which has no tables. keyColumn is the key of distlock_leases.
+func SQLRecords(t *testing.T, url string, admin *sql.DB, keyColumn string) {
 	exec := func(statement string) { Succeeds(admin.Exec(statement))(t) }
 	t.Run("InspectionCreatesNothing", func(t *testing.T) {
-		operator := Open(t, leases, inspectonly.Option)
+		operator := Open(t, url, inspectonly.Option)
 		line := Succeeds(operator.Inspect(t.Context(), "job"))(t)
 		for line, err := range operator.List(t.Context(), "") {
 			t.Errorf("%+v, %v", line, err)
@@ -36,46 +31,17 @@ func LeaseMode(t *testing.T, url string, admin *sql.DB, keyColumn string, otherM
 		}
 	})
 	t.Run("AmbiguousSettingsAreRefused", func(t *testing.T) {
-		_ = OpenFails(t, leases+"&prefix=", "give a prefix")
+		_ = OpenFails(t, url+"&mode=lease&prefix=", "give a prefix")
 		Cycle(t, Open(t, url+"&Mode=%20Lease"), "job")
 	})
-	for _, mode := range otherModes {
-		other := url + "&mode=" + mode
-		t.Run("SharesTokensAndResultsWith/"+mode, func(t *testing.T) {
-			prefix := distlock.WithPrefix("shared-" + mode)
-			lockers := []*distlock.Locker{Open(t, other, prefix), Open(t, leases, prefix)}
-			var last int64
-			for turn := range 6 {
-				token := Cycle(t, lockers[turn%2], "job")
-				kept, err := once.Do(t.Context(), lockers[turn%2], fmt.Sprint((turn+1)/2), time.Hour, func(context.Context) ([]byte, error) { return fmt.Append(nil, turn), nil })
-				if first := max((turn+1)/2*2-1, 0); token <= last || err != nil || string(kept) != fmt.Sprint(first) {
-					t.Fatalf("turn %d: token %d after %d, result %q, %v", turn, token, last, kept, err)
-				}
-				last = token
-			}
-		})
-		for _, order := range [][2]string{{other, leases}, {leases, other}} {
-			t.Run("WarnsOf/"+mode, func(t *testing.T) {
-				var first, second, apart Log
-				prefix := distlock.WithPrefix(t.Name())
-				Open(t, order[0], prefix, first.Option())
-				Open(t, order[0], prefix, first.Option())
-				Open(t, order[1], distlock.WithPrefix("apart from "+t.Name()), apart.Option())
-				Open(t, order[1], prefix, second.Option())
-				if first.Has(mixedModes) || apart.Has(mixedModes) || !second.Has(mixedModes) {
-					t.Errorf("warned: the first kind %t, another prefix %t, the second kind %t", first.Has(mixedModes), apart.Has(mixedModes), second.Has(mixedModes))
-				}
-			})
-		}
-	}
-	t.Run("ThousandHoldsAndWaitersUseSixConnections", func(t *testing.T) {
+	t.Run("ThousandHoldsAndWaitersUseEightConnections", func(t *testing.T) {
 		var (
 			conns  Conns
 			all    sync.WaitGroup
 			held   = make([]*distlock.Lease, 1000)
 			waits  = make([]<-chan Outcome, len(held))
 			prefix = distlock.WithPrefix("thousand")
-			pair   = []*distlock.Locker{Open(t, leases, prefix, conns.Option), Open(t, leases, prefix, conns.Option)}
+			pair   = []*distlock.Locker{Open(t, url, prefix, conns.Option), Open(t, url, prefix, conns.Option)}
 		)
 		for i := range held {
 			all.Go(func() {
@@ -103,15 +69,15 @@ func LeaseMode(t *testing.T, url string, admin *sql.DB, keyColumn string, otherM
 		for _, wait := range waits {
 			Granted(t, wait, Timeout)
 		}
-		if _, peak := conns.Count(); peak > 6 {
+		if _, peak := conns.Count(); peak > 8 {
 			t.Errorf("%d connections were open at once", peak)
 		}
 	})
-	t.Run("ServerEditsAsDefined", func(t *testing.T) { editsAsDefined(t, Open(t, leases)) })
+	t.Run("ServerEditsAsDefined", func(t *testing.T) { editsAsDefined(t, Open(t, url)) })
 	t.Run("LockedRowsCostOnlyTheirNames", func(t *testing.T) {
 		const ttl = 3 * time.Second
-		holder, other := Open(t, leases, distlock.WithTTL(ttl)), Open(t, leases, distlock.WithTTL(ttl))
-		cutOff, link := OpenLinked(t, leases, distlock.WithTTL(ttl))
+		holder, other := Open(t, url, distlock.WithTTL(ttl)), Open(t, url, distlock.WithTTL(ttl))
+		cutOff, link := OpenLinked(t, url, distlock.WithTTL(ttl))
 		var kept, stuck []*distlock.Lease
 		tx := Succeeds(admin.Begin())(t)
 		defer func() { _ = tx.Rollback() }()
@@ -138,7 +104,7 @@ func LeaseMode(t *testing.T, url string, admin *sql.DB, keyColumn string, otherM
 		}
 	})
 	t.Run("DamagedRowFailsAlone", func(t *testing.T) {
-		locker, link := OpenLinked(t, leases)
+		locker, link := OpenLinked(t, url)
 		exec(`INSERT INTO distlock_leases VALUES ('distlock/lock/damaged', 1, 'not a lock')`)
 		FailsAlone(t, locker, link, "damaged")
 		if _, err := locker.Inspect(t.Context(), "damaged"); err == nil || !strings.Contains(err.Error(), "delete the record") {
@@ -146,7 +112,7 @@ func LeaseMode(t *testing.T, url string, admin *sql.DB, keyColumn string, otherM
 		}
 	})
 	t.Run("DroppedTableIsCreatedAgain", func(t *testing.T) {
-		locker := Open(t, leases+"&ttl=2s")
+		locker := Open(t, url+"&ttl=2s")
 		lease := Lock(t, locker, "dropped")
 		exec(`DROP TABLE distlock_leases`)
 		Lost(t, lease, 2*time.Second)

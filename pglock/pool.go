@@ -1,0 +1,138 @@
+package pglock
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgconn"
+	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/sqlstore"
+)
+
+// poolSize leaves one of the Locker's connections for LISTEN.
+const poolSize = 2
+
+func (s *store) openPool() (err error) {
+	config := s.poolConfig.Copy()
+	config.MaxConns, config.MinConns, config.MinIdleConns = int32(min(s.RecordConns(), poolSize)), 0, 0
+	config.MaxConnIdleTime, config.HealthCheckPeriod = time.Minute, 5*time.Second
+	config.MaxConnLifetime = max(config.MaxConnLifetime, time.Minute) // a shorter one could leave no connection to renew on
+	config.AfterConnect, config.AfterRelease = s.adopt, nil
+	config.BeforeClose = func(conn *pgx.Conn) {
+		if s.poolConfig.BeforeClose != nil {
+			s.poolConfig.BeforeClose(conn)
+		}
+		hangUp(conn)
+	}
+	config.PrepareConn = func(_ context.Context, conn *pgx.Conn) (bool, error) { return !s.hasLeft(serverOf(conn)), nil }
+	s.pool, err = pgxpool.NewWithConfig(context.Background(), config)
+	return err
+}
+
+const serverKey = "distlock.server"
+
+func serverOf(conn *pgx.Conn) serverInfo { return conn.PgConn().CustomData()[serverKey].(serverInfo) }
+
+func (s *store) adopt(ctx context.Context, conn *pgx.Conn) error {
+	ctx, cancel := context.WithTimeout(ctx, sqlstore.SetupTimeout)
+	defer cancel()
+	server, err := s.accept(ctx, conn)
+	conn.PgConn().CustomData()[serverKey] = server
+	if err == nil && !server.pooled { // a pooler may give the backend, with its settings, to other clients
+		_, err = conn.PgConn().Exec(ctx, setAll(false, readCommitted, "idle_session_timeout=0")).ReadAll()
+	}
+	if err == nil {
+		err = s.commits.check(ctx, conn)
+	}
+	return err
+}
+
+func (s *store) acquire(ctx context.Context) (*pgxpool.Conn, error) {
+	end, err := s.commits.beginProbe(ctx)
+	if err != nil {
+		return nil, err
+	}
+	conn, err := s.pool.Acquire(context.WithValue(ctx, connecting{}, true))
+	end(err)
+	return conn, classify(err)
+}
+
+// use calls run with a connection of the pool, and classifies the error. If writes is set, the connection first
+// creates what is missing. If its server has become read-only or has lost a table, use tries once more on a new one.
+func (s *store) use(ctx context.Context, writes bool, run func(*pgx.Conn) error) error {
+	for retried := false; ; retried = true {
+		pooled, err := s.acquire(ctx)
+		if err != nil {
+			return err
+		}
+		conn := pooled.Conn()
+		if writes {
+			err = s.setUp(ctx, conn)
+		}
+		if err == nil {
+			err = run(conn)
+		}
+		state, again := sqlState(err), false
+		switch {
+		case state == readOnly, errors.Is(err, errStandby):
+			s.leave(serverOf(conn))
+			err, again = errStandby, true
+		case errors.Is(err, errOutOfRange), state == noSuchTable, state == noSuchFunction:
+			s.pool.Reset() // the next connection sets up whatever is missing, and reserves more tokens
+			again = state != ""
+		case errors.Is(err, errUnreplicated):
+			_ = conn.Close(ctx)
+		case err != nil && conn.IsClosed() && ctx.Err() != nil:
+			s.commits.abandon()
+		case err != nil && conn.IsClosed():
+			s.pool.Reset() // its other connection has probably failed too
+			err = failure.AsOutage(err)
+		}
+		if pooled.Release(); !again || retried {
+			return classify(err)
+		}
+	}
+}
+
+// collect returns all the rows of a statement.
+func collect[T any](ctx context.Context, s *store, writes bool, scan pgx.RowToFunc[T], sql string, arguments ...any) (items []T, err error) {
+	err = s.use(ctx, writes, func(conn *pgx.Conn) (err error) {
+		items, err = query(ctx, conn, scan, sql, arguments...)
+		return err
+	})
+	return items, err
+}
+
+// query returns all the rows of a statement, or none and an error. A read-only
+// server may have missed the latest writes, so its answer is errStandby.
+func query[T any](ctx context.Context, conn *pgx.Conn, scan pgx.RowToFunc[T], sql string, arguments ...any) (items []T, err error) {
+	var (
+		encoded pgx.ExtendedQueryBuilder
+		batch   pgconn.Batch
+	)
+	if err := encoded.Build(conn.TypeMap(), nil, arguments); err != nil {
+		return nil, err
+	}
+	// The two statements share a transaction, so a pooler gives them one backend.
+	batch.ExecParams(`SHOW transaction_read_only`, nil, nil, nil, nil)
+	// Binary results do not depend on bytea_output or any other setting for output.
+	batch.ExecParams(sql, encoded.ParamValues, nil, encoded.ParamFormats, []int16{pgx.BinaryFormatCode})
+	results := conn.PgConn().ExecBatch(ctx, &batch)
+	if results.NextResult() {
+		if shown := results.ResultReader().Read(); len(shown.Rows) == 1 && string(shown.Rows[0][0]) == "on" {
+			err = errStandby
+		}
+	}
+	if err == nil && results.NextResult() {
+		items, err = pgx.CollectRows(pgx.RowsFromResultReader(conn.TypeMap(), results.ResultReader()), scan)
+	}
+	if err = cmp.Or(err, results.Close()); err != nil {
+		return nil, err
+	}
+	return items, nil
+}
