@@ -21,7 +21,7 @@ const markPrefix = `'distlock-companions-'`
 type conn struct {
 	sql    *sql.Conn
 	socket net.Conn
-	rows   bool
+	store  *store
 	guard  string // fails unless this is still the same session of a primary
 }
 
@@ -35,7 +35,7 @@ func (s *store) dialForConn(ctx context.Context, network, address string) (_ net
 }
 
 func (s *store) Connect(ctx context.Context, _ bool) (_ sqlstore.Conn, err error) {
-	c := &conn{rows: s.Rows}
+	c := &conn{store: s}
 	if c.sql, err = s.companions.Conn(context.WithValue(ctx, connKey{}, c)); err != nil {
 		return nil, classify(err)
 	}
@@ -62,7 +62,9 @@ func (c *conn) Query(ctx context.Context, script string) (numbers []int64, harml
 	switch number := errorNumber(err); {
 	case number == notPrimary:
 		return nil, false, errStaleConn
-	case c.rows && (number == lockTimedOut || number == rowIsLocked): // plain SQL has the row
+	case number == noSuchTable:
+		_ = c.store.write(ctx, readTables) // for the next attempt
+	case c.store.Rows && (number == lockTimedOut || number == rowIsLocked): // plain SQL has the row
 		return append(numbers, -1), false, nil
 	}
 	return numbers, false, classify(err)

@@ -24,7 +24,7 @@ func TestLocks(t *testing.T) {
 	server := testserver.MySQL(t, "wait_timeout=2", "max_statement_time=2", "default_time_zone=+13:00", "transaction_isolation=SERIALIZABLE")
 	concurrently(t, server, map[string]func(database){
 		"ServersLimitsEndNoHoldOrWait":       inBothModes(serversLimitsEndNoHoldOrWait),
-		"IdleNoticeBehindAReplyIsAnOutage":   inBothModes(idleNoticeBehindAReplyIsAnOutage),
+		"IdleNoticeBehindAReplyIsNoRefusal":  inBothModes(idleNoticeBehindAReplyIsNoRefusal),
 		"KilledHolderIsToldFirst":            inBothModes(killedHolderIsToldFirst),
 		"NullIsNotAGrant":                    inBothModes(nullIsNotAGrant),
 		"DroppedTablesAreMadeAgain":          inBothModes(droppedTablesAreMadeAgain),
@@ -75,7 +75,7 @@ func (c *noticeConn) Read(into []byte) (int, error) {
 	return size, err
 }
 
-func idleNoticeBehindAReplyIsAnOutage(d database) {
+func idleNoticeBehindAReplyIsNoRefusal(d database) {
 	var added atomic.Bool
 	locker := locktest.Open(d, d.url, func(config *driver.Config) {
 		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
@@ -83,9 +83,10 @@ func idleNoticeBehindAReplyIsAnOutage(d database) {
 			return &noticeConn{Conn: conn, added: &added}, err
 		}
 	})
-	if locktest.Cycle(d, locker, "job"); !added.Load() {
-		d.Fatal("no reply had the notice behind it")
+	if err := locktest.Lock(d, locker, "job").Unlock(d.Context()); !added.Load() || err != nil && !errors.Is(err, distlock.ErrLost) {
+		d.Fatalf("a reply had the notice behind it: %t; Unlock: %v", added.Load(), err)
 	}
+	locktest.Cycle(d, locker, "job")
 }
 
 // waiters counts those whom the server still has in a queue.

@@ -77,7 +77,7 @@ func switchoverEndsTheLeases(d database) {
 		for _, lease := range leases {
 			locktest.Lost(d, lease, locktest.Prompt)
 		}
-		if _, err := named.Mutex("a").TryLock(d.Context()); !errors.Is(err, distlock.ErrUnavailable) {
+		if _, err := named.Mutex("c").TryLock(d.Context()); !errors.Is(err, distlock.ErrUnavailable) {
 			d.Errorf("TryLock on a read-only server: %v", err)
 		}
 	})
@@ -161,10 +161,14 @@ func connectionsQuitBeforeClosing(d database) {
 		return d.value("SELECT COUNT(*) FROM information_schema.processlist WHERE db = DATABASE()") == "1"
 	}
 	before := d.value(aborted)
-	locker := locktest.Open(d, d.url+"&ttl=1s")
+	locker := locktest.Open(d, d.url+"&ttl=4s")
+	lease := locktest.Lock(d, locker, "job")
+	companions := d.value("SELECT IS_USED_LOCK(" + jobKey + ")")
+	locktest.Must(d, lease.Unlock(d.Context()))
+	locktest.Eventually(d, "the unused connection closes", func() bool {
+		return d.value("SELECT COUNT(*) FROM information_schema.processlist WHERE id = "+companions) == "0"
+	})
 	locktest.Cycle(d, locker, "job")
-	locktest.Eventually(d, "an idle Locker has no connection", alone)
-	locktest.Lock(d, locker, "job")
 	locktest.Must(d, locker.Close())
 	locktest.Eventually(d, "a closed Locker has no connection", alone)
 	d.expect(aborted, before)

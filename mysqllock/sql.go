@@ -14,6 +14,7 @@ GRANT SELECT, INSERT, UPDATE, DELETE ON distlock_leases TO the_user;
 GRANT SELECT, INSERT, UPDATE, DELETE ON distlock_results TO the_user;`
 
 const (
+	readTables = `SELECT 1 FROM distlock_sequence, distlock_rows, distlock_leases, distlock_results LIMIT 0`
 	// serverMicros is the server's clock in Unix microseconds, in any time zone.
 	serverMicros = `TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(6))`
 

@@ -121,7 +121,7 @@ func (s *store) start(ctx context.Context) error {
 	if s.warnIfReplica(ctx); inspectonly.Requested(s.config) {
 		return nil
 	}
-	return s.write(ctx, `SELECT 1 FROM distlock_sequence, distlock_rows, distlock_leases, distlock_results LIMIT 0`)
+	return s.write(ctx, readTables)
 }
 
 // digest includes the database, because named locks are server-wide and tokens are not.

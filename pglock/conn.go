@@ -96,6 +96,8 @@ func (c *conn) Query(ctx context.Context, script string) (numbers []int64, harml
 		return nil, false, errStandby
 	case s.hasLeft(c.server) && (!c.server.pooled || !s.Rows): // through a pooler, each transaction may reach another server
 		return nil, false, errReplaced
+	case sqlState(err) == noSuchTable:
+		s.pool.Reset() // its next connection creates the table
 	case s.Rows && sqlState(err) == lockTimedOut: // plain SQL is inserting the row
 		return append(numbers, -1), false, nil
 	}

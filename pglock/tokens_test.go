@@ -75,6 +75,9 @@ func TestDroppedTablesStrandNoLockAndAreMadeAgain(t *testing.T) {
 	next(locktest.Cycle(t, locker, "other"))
 	locktest.Must(t, held.Unlock(t.Context()))
 	awaitClaims(t, admin, "job", 0)
+	rows := locktest.Open(t, testserver.PostgresURL(server.Address)+"&mode=row")
+	exec(t, admin, "DROP TABLE distlock_rows")
+	next(locktest.Cycle(t, rows, "job"))
 }
 
 func TestTokensRiseAfterARestore(t *testing.T) {
