@@ -8,7 +8,6 @@ import (
 	"io"
 	"log"
 	"math"
-	"math/rand/v2"
 	"testing"
 	"time"
 
@@ -57,40 +56,42 @@ type store struct {
 	peers []contender
 	// floor makes two bare round trips, which are writes where a lock has to be.
 	floor contender
+	// bare, on a SQL server, is the server's own lock. It is less safe than a peer, and is shown for reference.
+	bare contender
 }
 
 var stores = []store{
 	{
 		"Redis", func(t testing.TB) *testserver.Server { return testserver.Redis(t) },
 		func(address string) string { return "redis://" + address },
-		[]contender{{"redsync", connectRedsync}, {"bsm/redislock", connectBSM}, {"rueidislock", connectRueidis}}, contender{floorName, redisFloor},
+		[]contender{{"redsync", connectRedsync}, {"bsm/redislock", connectBSM}, {"rueidislock", connectRueidis}}, contender{floorName, redisFloor}, contender{},
 	},
 	{
 		"etcd", func(t testing.TB) *testserver.Server { return testserver.Etcd(t) },
 		func(address string) string { return "etcd://" + address },
-		[]contender{{"concurrency", connectConcurrency}}, contender{floorName, etcdFloor},
+		[]contender{{"concurrency", connectConcurrency}}, contender{floorName, etcdFloor}, contender{},
 	},
 	{
 		"ZooKeeper", func(t testing.TB) *testserver.Server { return testserver.ZooKeeper(t, "forceSync=yes") },
 		func(address string) string { return "zk://" + address },
-		[]contender{{"zk.Lock", connectZKLock}}, contender{floorName, zooKeeperFloor},
+		[]contender{{"zk.Lock", connectZKLock}}, contender{floorName, zooKeeperFloor}, contender{},
 	},
-	{
-		"Postgres advisory", startPostgres, testserver.PostgresURL,
-		[]contender{{"pg_advisory_lock", pinned(advisoryCycle)}}, contender{floorName, pinned(pingCycle)},
-	},
-	{
-		"Postgres row", startPostgres, func(address string) string { return testserver.PostgresURL(address) + "&mode=row&max_conns=64" },
-		[]contender{{"FOR UPDATE", pinned(rowCycle)}}, contender{floorName, pinned(pingCycle)},
-	},
-	{
-		"Postgres lease", startPostgres, func(address string) string { return testserver.PostgresURL(address) + "&mode=lease" },
-		[]contender{{"lease row", pinned(leaseCycle)}}, contender{floorName, pinned(pingCycle)},
-	},
-	{
-		"MySQL", func(t testing.TB) *testserver.Server { return testserver.MySQL(t) }, testserver.MySQLURL,
-		[]contender{{"GET_LOCK", onMySQL("DO GET_LOCK('%s', 3600)", "DO RELEASE_LOCK('%s')")}}, contender{floorName, onMySQL("DO '%s'", "DO '%s'")},
-	},
+	onPostgres("advisory", contender{"pg_advisory_lock", pinned(advisoryCycle)}),
+	onPostgres("row", contender{"FOR UPDATE", pinned(rowCycle)}),
+	onPostgres("lease", contender{"pg_advisory_lock", pinned(advisoryCycle)}),
+	onMySQL("named", contender{"GET_LOCK", statements("DO GET_LOCK('%s', 3600)", "DO RELEASE_LOCK('%s')")}),
+	onMySQL("row", contender{"FOR UPDATE", statements("BEGIN; SELECT 1 INTO @one FROM locks WHERE id = '%s' FOR UPDATE", "ROLLBACK -- %s")}),
+	onMySQL("lease", contender{"GET_LOCK", statements("DO GET_LOCK('%s', 3600)", "DO RELEASE_LOCK('%s')")}),
+}
+
+func onPostgres(mode string, bare contender) store {
+	url := func(address string) string { return testserver.PostgresURL(address) + "&max_conns=64&mode=" + mode }
+	return store{"Postgres " + mode, startPostgres, url, []contender{{"lease row", pinned(leaseCycle)}}, contender{floorName, pinned(pingCycle)}, bare}
+}
+
+func onMySQL(mode string, bare contender) store {
+	url := func(address string) string { return testserver.MySQLURL(address) + "&max_conns=64&mode=" + mode }
+	return store{"MySQL " + mode, startMySQL, url, []contender{{"lease row", pinnedMySQL(mySQLLeaseCycle)}}, contender{floorName, statements("DO '%s'", "DO '%s'")}, bare}
 }
 
 const ourName, floorName = "distlock", "two round trips"
@@ -254,7 +255,7 @@ func startPostgres(t testing.TB) *testserver.Server {
 	pool := testserver.PostgresPool(t, server)
 	defer pool.Close()
 	locktest.Succeeds(pool.Exec(context.Background(), `CREATE TABLE locks (id int PRIMARY KEY); INSERT INTO locks SELECT generate_series(0, 63);
-		CREATE TABLE leases (id int PRIMARY KEY, owner bigint NOT NULL, expires timestamptz NOT NULL)`))(t)
+		CREATE TABLE leases (id int PRIMARY KEY, owner bigint NOT NULL, expires timestamptz NOT NULL); CREATE SEQUENCE tokens`))(t)
 	return server
 }
 
@@ -291,21 +292,21 @@ func rowCycle(ctx context.Context, conn *pgx.Conn, lock int, work func()) error 
 	return err
 }
 
-// leaseCycle inserts a row, or takes over an expired one, and then deletes it. It has no token and no queue.
+// leaseCycle inserts a row, or takes over an expired one, and then deletes it. It has a token, and no queue.
 func leaseCycle(ctx context.Context, conn *pgx.Conn, lock int, work func()) error {
-	owner := rand.Int64()
+	var token int64
 	for {
-		taken, err := conn.Exec(ctx, `INSERT INTO leases VALUES ($1, $2, now() + interval '30 s')
-			ON CONFLICT (id) DO UPDATE SET owner = excluded.owner, expires = excluded.expires WHERE leases.expires < now()`, lock, owner)
-		if err != nil {
-			return err
-		} else if taken.RowsAffected() == 1 {
+		err := conn.QueryRow(ctx, `INSERT INTO leases VALUES ($1, nextval('tokens'), now() + interval '30 s')
+			ON CONFLICT (id) DO UPDATE SET owner = excluded.owner, expires = excluded.expires WHERE leases.expires < now() RETURNING owner`, lock).Scan(&token)
+		if err == nil {
 			break
+		} else if !errors.Is(err, pgx.ErrNoRows) {
+			return err
 		}
 		time.Sleep(retry)
 	}
 	work()
-	_, err := conn.Exec(ctx, "DELETE FROM leases WHERE id = $1 AND owner = $2", lock, owner)
+	_, err := conn.Exec(ctx, "DELETE FROM leases WHERE id = $1 AND owner = $2", lock, token)
 	return err
 }
 
@@ -314,23 +315,69 @@ func pingCycle(ctx context.Context, conn *pgx.Conn, _ int, work func()) error {
 	return errors.Join(conn.Ping(ctx), conn.Ping(ctx))
 }
 
-// onMySQL gives each goroutine a connection of its own, and runs two statements that take the lock's name.
-func onMySQL(lock, unlock string) func(testing.TB, string) client {
+func startMySQL(t testing.TB) *testserver.Server {
+	server := testserver.MySQL(t)
+	admin := testserver.MySQLDB(t, server)
+	locktest.Succeeds(admin.Exec(`CREATE TABLE leases (token BIGINT AUTO_INCREMENT UNIQUE, id VARBINARY(16) PRIMARY KEY, expires DATETIME(6) NOT NULL)`))(t)
+	locktest.Succeeds(admin.Exec(`CREATE TABLE locks (id VARBINARY(16) PRIMARY KEY)`))(t)
+	for lock := range 64 {
+		locktest.Succeeds(admin.Exec(`INSERT INTO locks VALUES (?)`, lockName(lock)))(t)
+	}
+	return server
+}
+
+// pinnedMySQL gives each goroutine a connection of its own.
+func pinnedMySQL(run func(ctx context.Context, conn *sql.Conn, name string, work func()) error) func(testing.TB, string) client {
 	return func(t testing.TB, address string) client {
-		db := sql.OpenDB(locktest.Succeeds(mysql.NewConnector(testserver.MySQLConfig(address)))(t))
+		config := testserver.MySQLConfig(address)
+		config.MultiStatements = true
+		db := sql.OpenDB(locktest.Succeeds(mysql.NewConnector(config))(t))
 		t.Cleanup(func() { _ = db.Close() })
 		return func(number int) cycle {
-			conn := locktest.Succeeds(db.Conn(context.Background()))(t)
+			conn, name := locktest.Succeeds(db.Conn(context.Background()))(t), lockName(number)
 			t.Cleanup(func() { _ = conn.Close() })
-			lock, unlock := fmt.Sprintf(lock, lockName(number)), fmt.Sprintf(unlock, lockName(number))
-			return func(ctx context.Context, work func()) error {
-				if _, err := conn.ExecContext(ctx, lock); err != nil {
-					return err
-				}
-				work()
-				_, err := conn.ExecContext(ctx, unlock)
-				return err
-			}
+			return func(ctx context.Context, work func()) error { return run(ctx, conn, name, work) }
 		}
+	}
+}
+
+// statements runs two statements that take the lock's name.
+func statements(lock, unlock string) func(testing.TB, string) client {
+	return pinnedMySQL(func(ctx context.Context, conn *sql.Conn, name string, work func()) error {
+		if _, err := conn.ExecContext(ctx, fmt.Sprintf(lock, name)); err != nil {
+			return err
+		}
+		work()
+		_, err := conn.ExecContext(ctx, fmt.Sprintf(unlock, name))
+		return err
+	})
+}
+
+// mySQLLeaseCycle is like leaseCycle. Its token is the row's new number.
+func mySQLLeaseCycle(ctx context.Context, conn *sql.Conn, name string, work func()) error {
+	exec := func(format string, arguments ...any) (token int64, _ error) {
+		for {
+			result, err := conn.ExecContext(ctx, fmt.Sprintf(format, arguments...))
+			if refusal, ok := errors.AsType[*mysql.MySQLError](err); ok && refusal.Number == 1213 { // a deadlock
+				continue
+			} else if err != nil {
+				return 0, err
+			}
+			return result.LastInsertId()
+		}
+	}
+	for {
+		token, err := exec(`INSERT IGNORE INTO leases VALUES (NULL, '%s', NOW(6) + INTERVAL 30 SECOND)`, name)
+		if token != 0 {
+			work()
+			_, err = exec(`DELETE FROM leases WHERE id = '%s' AND token = %d`, name, token)
+			return err
+		} else if err == nil {
+			_, err = exec(`DELETE FROM leases WHERE id = '%s' AND expires < NOW(6)`, name)
+		}
+		if err != nil {
+			return err
+		}
+		time.Sleep(retry)
 	}
 }

@@ -53,18 +53,21 @@ func (s series) sharesText() string {
 
 func speedTable(results []result) string {
 	var table strings.Builder
-	table.WriteString("| Workload | Ratio (range) | Fastest peer | Cycles/s | Wait p50, p99 | Requests a cycle | Shares within |\n|---|---|---|---|---|---|---|\n")
+	table.WriteString("| Workload | Ratio (range) | Fastest peer | Cycles/s | Wait p50, p99 | Requests a cycle | Shares within | Ratio to the bare lock |\n|---|---|---|---|---|---|---|---|\n")
 	for _, r := range results {
 		if r.floor.samples != nil {
-			fmt.Fprintf(&table, "| **%s** | | *%s* | *%s* | | | |\n", r.store, r.floor.name, grouped(r.floor.perSecond()))
+			fmt.Fprintf(&table, "| **%s** | | *%s* | *%s* | | | | |\n", r.store, r.floor.name, grouped(r.floor.perSecond()))
 		}
-		shares := ""
+		shares, bare := "", ""
+		if r.bare.samples != nil {
+			bare = rounded(r.ours.perSecond()/r.bare.perSecond()) + "× " + r.bare.name
+		}
 		if r.workload.clients > 1 {
 			shares = r.ours.sharesText() + " / " + r.fastest.sharesText()
 		}
-		fmt.Fprintf(&table, "| %s | %s | %s | %s / %s | %s / %s | %s / %s | %s |\n", r.workload.title, r.ratioText(), r.fastest.name,
+		fmt.Fprintf(&table, "| %s | %s | %s | %s / %s | %s / %s | %s / %s | %s | %s |\n", r.workload.title, r.ratioText(), r.fastest.name,
 			grouped(r.ours.perSecond()), grouped(r.fastest.perSecond()), r.ours.waitText(), r.fastest.waitText(),
-			r.ours.requestsText(), r.fastest.requestsText(), shares)
+			r.ours.requestsText(), r.fastest.requestsText(), shares, bare)
 	}
 	return table.String()
 }

@@ -113,11 +113,11 @@ func BenchmarkScale(b *testing.B) {
 			switch subName(s) {
 			case "zookeeper":
 				url += "?max_path_bytes=10000000" // safe only because the session ends with no node left
-			case "advisory":
+			case "postgres-advisory":
 				url, held = url+"&max_locks=20000", 2000
-			case "lease", "mysql":
+			case "postgres-lease", "mysql-named", "mysql-lease":
 				held = 2000
-			case "row":
+			case "postgres-row", "mysql-row":
 				url, held = strings.Replace(url, "max_conns=64", "max_conns=200", 1), 20
 			}
 			fmt.Fprintf(&text, "%s\n", s.name)

@@ -38,10 +38,10 @@ func (s series) perSecond() float64 { return median(s, func(x sample) float64 { 
 
 // A result compares distlock with the fastest peer, round by round.
 type result struct {
-	store                  string
-	workload               workload
-	ours, fastest, floor   series
-	ratio, lowest, highest float64
+	store                      string
+	workload                   workload
+	ours, fastest, floor, bare series
+	ratio, lowest, highest     float64
 }
 
 func (s store) compare(b *testing.B, server *testserver.Server, w workload) result {
@@ -50,6 +50,9 @@ func (s store) compare(b *testing.B, server *testserver.Server, w workload) resu
 		contenders[1], contenders = s.ours(), contenders[:2]
 	}
 	peers := len(contenders) - 1
+	if s.bare.connect != nil && !*alone {
+		contenders = append(contenders, s.bare)
+	}
 	if w.clients*w.goroutines == 1 && !*alone {
 		contenders = append(contenders, s.floor)
 	}
@@ -62,8 +65,12 @@ func (s store) compare(b *testing.B, server *testserver.Server, w workload) resu
 	}
 	r := result{store: s.name, workload: w, ours: all[0]}
 	r.fastest = slices.MaxFunc(all[1:1+peers], func(a, b series) int { return cmp.Compare(a.perSecond(), b.perSecond()) })
-	if len(all) > 1+peers {
-		r.floor = all[1+peers]
+	for _, other := range all[1+peers:] {
+		if other.name == floorName {
+			r.floor = other
+		} else {
+			r.bare = other
+		}
 	}
 	ratios := make([]float64, *rounds)
 	for i := range ratios {
@@ -80,7 +87,7 @@ func (s store) compare(b *testing.B, server *testserver.Server, w workload) resu
 	return r
 }
 
-func subName(s store) string { return strings.ToLower(strings.TrimPrefix(s.name, "Postgres ")) }
+func subName(s store) string { return strings.ToLower(strings.ReplaceAll(s.name, " ", "-")) }
 
 func BenchmarkSpeed(b *testing.B) {
 	var results []result
@@ -108,7 +115,10 @@ func TestEveryContenderExcludesAndIsCounted(t *testing.T) {
 	for _, s := range stores {
 		t.Run(subName(s), func(t *testing.T) {
 			server := s.start(t)
-			for _, c := range append([]contender{s.ours()}, s.peers...) {
+			for _, c := range append([]contender{s.ours(), s.bare}, s.peers...) {
+				if c.connect == nil {
+					continue
+				}
 				if got := s.round(t, server, c, workload{clients: 2, goroutines: 2, hold: time.Millisecond}, 400*time.Millisecond); got.requestsPerCycle <= 0 {
 					t.Errorf("%s: %+v", c.name, got)
 				}
