@@ -11,6 +11,7 @@ import (
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/driverkit/lazy"
+	"github.com/distlock/distlock/internal/grace"
 	"github.com/distlock/distlock/internal/lockname"
 	"github.com/distlock/distlock/internal/memo"
 )
@@ -80,7 +81,7 @@ func (l *Locker) Guarantees() Guarantees {
 // It is nil until a lazy Locker has connected.
 func (l *Locker) Driver() driver.Driver {
 	if store := l.conn.Current(); store != nil {
-		return store.Driver
+		return grace.Unwrap(store.Driver)
 	}
 	return nil
 }

@@ -76,18 +76,21 @@ func openMove(ctx context.Context, urls []string, options []Option) (_ *Locker, 
 			options = append(slices.Clip(options), WithLazyConnect())
 		}
 	}
-	var sides []*Locker
+	sides, failures := make([]*Locker, len(urls)), make([]error, len(urls))
 	defer func() {
 		if err != nil {
-			_ = closeSides(sides) // the first error says more
+			_ = closeSides(slices.DeleteFunc(sides, func(side *Locker) bool { return side == nil })) // the first error says more
 		}
 	}()
+	var opening sync.WaitGroup // together, because each new store waits for objections
 	for i, url := range urls {
-		side, err := Open(ctx, url, options...)
+		opening.Go(func() { sides[i], failures[i] = Open(ctx, url, options...) })
+	}
+	opening.Wait()
+	for i, err := range failures {
 		if err != nil {
 			return nil, openError(fmt.Errorf("%s: %w", sideNames[i], errors.Unwrap(err)))
 		}
-		sides = append(sides, side)
 	}
 	return Move(ctx, sides[0], sides[1])
 }

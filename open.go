@@ -15,6 +15,7 @@ import (
 	"github.com/distlock/distlock/internal/driverkit/lockurl"
 	"github.com/distlock/distlock/internal/driverkit/tasks"
 	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/grace"
 )
 
 const modulePath = "github.com/distlock/distlock"
@@ -67,7 +68,7 @@ func findOpener(scheme string) (driver.Opener, error) {
 
 // Open returns a Locker for the store that url names, once that store has
 // answered. It gives up after 10 s, or when ctx ends; ctx has no effect later.
-// Every URL takes the parameters ttl, prefix and connect.
+// Every URL takes the parameters ttl, prefix, connect and lock_delay.
 //
 // "OLD -> NEW" is a [Move] between two URLs. The options then apply to both.
 func Open(ctx context.Context, url string, options ...Option) (*Locker, error) {
@@ -102,6 +103,13 @@ func takeOptions(target driver.URL) (options []Option, err error) {
 			return nil, fmt.Errorf("ttl: %w", err)
 		}
 		options = append(options, WithTTL(ttl))
+	}
+	if text, given := lockurl.Take(target.Params, "lock_delay"); given {
+		delay, err := lockurl.ParseDuration(text)
+		if err != nil {
+			return nil, fmt.Errorf("lock_delay: %w", err)
+		}
+		options = append(options, WithLockDelay(delay))
 	}
 	if prefix, given := lockurl.Take(target.Params, "prefix"); given {
 		options = append(options, WithPrefix(prefix))
@@ -147,7 +155,10 @@ func connectWithin(ctx context.Context, connect driver.Connector, config driver.
 		if err := checkInfo(info); err != nil && !config.Offline {
 			return nil, errors.Join(err, store.Close(bounded))
 		}
-		return &lazy.Store{Driver: store, Info: info}, nil
+		var guarded *lazy.Store
+		if guarded, err = grace.Protect(bounded, &lazy.Store{Driver: store, Info: info}, config, nil); err == nil {
+			return guarded, nil
+		}
 	}
 	if tasks.Ended(bounded) {
 		err = failure.AsOutage(err)

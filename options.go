@@ -36,6 +36,13 @@ func WithPrefix(prefix string) Option {
 	return func(config *driver.Config) { config.Prefix = prefix }
 }
 
+// WithLockDelay sets the grace period, like lock_delay in the URL. By default, a store that may have
+// lost holds grants nothing for the longest TTL in use. A positive delay, which must cover the TTL, is
+// the least that it waits, and also applies to a store that looks new. 0 turns the grace period off.
+func WithLockDelay(delay time.Duration) Option {
+	return func(config *driver.Config) { config.LockDelay, config.NoGracePeriod = delay, delay == 0 }
+}
+
 // WithOwner labels this Locker's locks for whoever looks into the store. The
 // default is the host and the process id. It has no bearing on who may unlock.
 func WithOwner(label string) Option {
@@ -72,6 +79,8 @@ func newConfig(options []Option) (driver.Config, error) {
 	switch {
 	case config.TTL < minTTL || config.TTL > maxTTL:
 		return config, fmt.Errorf("a TTL of %v cannot be kept: choose one from %v to %v, with its unit", config.TTL, minTTL, maxTTL)
+	case config.LockDelay != 0 && config.LockDelay < config.TTL:
+		return config, fmt.Errorf("a lock_delay of %v ends before a holder with a TTL of %v is told of its loss: give the longest TTL in use, or 0s for no delay", config.LockDelay, config.TTL)
 	case len(config.Prefix) > maxLabelBytes || len(config.Owner.Label) > maxLabelBytes:
 		return config, errors.New("the prefix or the owner label is too long: keep each within 256 bytes")
 	}

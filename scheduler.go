@@ -92,7 +92,7 @@ func (s *scheduler) renew(due []*claim) {
 		stored[i] = c.stored
 	}
 	ctx, cancel := context.WithTimeout(l.serving, l.ttl()/3)
-	results := l.Driver().Renew(ctx, stored)
+	results := l.conn.Current().Driver.Renew(ctx, stored)
 	cancel()
 	if len(results) != len(due) {
 		mistake := fmt.Errorf("the driver's Renew returned %d results for %d claims", len(results), len(due))

@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/grace"
 	"github.com/distlock/distlock/internal/timing"
 )
 
@@ -110,7 +111,7 @@ func RunAdapted(t *testing.T, harness Harness) {
 
 func runStages(t *testing.T, harness Harness, stages [][]property, via adapter) {
 	t.Helper()
-	locker, err := distlock.Open(t.Context(), harness.URL, distlock.WithTTL(harness.TTL))
+	locker, err := distlock.Open(t.Context(), harness.URL, distlock.WithTTL(harness.TTL), grace.KnownNew)
 	if err != nil {
 		t.Fatal(err)
 	}

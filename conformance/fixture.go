@@ -12,6 +12,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/faultnet"
+	"github.com/distlock/distlock/internal/grace"
 	"github.com/distlock/distlock/internal/timing"
 )
 
@@ -63,7 +64,7 @@ func (f *fixture) open(options ...distlock.Option) client {
 	opening <- struct{}{}
 	defer func() { <-opening }()
 	locker, err := distlock.Open(f.Context(), f.URL, append([]distlock.Option{
-		distlock.WithTTL(longTTL), distlock.WithPrefix(f.prefix),
+		distlock.WithTTL(longTTL), distlock.WithPrefix(f.prefix), grace.KnownNew,
 		func(config *driver.Config) { config.Dial = link.Dial },
 	}, options...)...)
 	f.must(err)

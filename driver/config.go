@@ -26,6 +26,10 @@ type Config struct {
 	// into the store as they are.
 	Prefix string
 	Owner  Owner
+	// LockDelay, if positive, is the shortest grace period, and also applies to a store that looks new.
+	LockDelay time.Duration
+	// NoGracePeriod says that the core will not use [Markers], so a driver need not gather [Evidence].
+	NoGracePeriod bool
 	// Logger is never nil.
 	Logger *slog.Logger
 	// Dial must make every connection that an Opener's driver makes. The
@@ -62,6 +66,6 @@ type URL struct {
 	Hosts []string
 	// Path is decoded, and is empty or starts with a slash.
 	Path string
-	// Params has lower-case keys, and no longer has ttl, prefix and connect.
+	// Params has lower-case keys, and no longer has ttl, prefix, connect and lock_delay.
 	Params url.Values
 }

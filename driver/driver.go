@@ -81,6 +81,8 @@ type Request struct {
 	// Lead marks a claim of Locker.Lead, which may wait for days. A driver should not keep
 	// anything scarce for its wait, and may leave it out of the queue if it cannot starve.
 	Lead bool
+	// Probe marks a lock of the core's own, as for Ping, which may be granted during a grace period.
+	Probe bool
 	// Label, unless it is empty, replaces the label of [Config.Owner] for this claim.
 	Label string
 	// Listener hears what the store says between calls.
@@ -123,6 +125,9 @@ type Status struct {
 	// Both come every third of the TTL anyway. Recheck is honoured even when Try
 	// returns ErrCapacity.
 	Recheck time.Duration
+	// Evidence, for a hold in a store with [Markers], was read together with the grant or after it.
+	// If it is left out, the core reads it with a further request.
+	Evidence Evidence
 }
 
 // A Renewal is the result of renewing one claim.
@@ -145,6 +150,8 @@ type Info struct {
 	Inspector Inspector
 	// Tokens is nil if the store's tokens cannot be raised. It then cannot take part in a move.
 	Tokens Tokens
+	// Markers is nil if the store cannot forget a hold, or cannot show that it has. It then has no grace period.
+	Markers Markers
 	// MaxSequence, unless it is 0, is the number at which the store can count no further.
 	MaxSequence int64
 	// Sharded says that requests go to independent servers, and that the driver bounds

@@ -44,12 +44,5 @@ type replicas int
 
 func (replicas) Backend() string { return "redislock" }
 
-// WithLockDelay makes a server grant nothing for that long after a restart, a promotion
-// or a flush, like the URL's lock_delay parameter. It must cover the longest TTL in use.
-func WithLockDelay(delay time.Duration) distlock.Option {
-	return func(config *driver.Config) { config.Settings = append(config.Settings, lockDelay(delay)) }
-}
-
-type lockDelay time.Duration
-
-func (lockDelay) Backend() string { return "redislock" }
+// WithLockDelay is [distlock.WithLockDelay].
+func WithLockDelay(delay time.Duration) distlock.Option { return distlock.WithLockDelay(delay) }

@@ -82,18 +82,15 @@ func (s *store) connect(ctx context.Context) (_ driver.Driver, err error) {
 
 func (s *store) applySettings() error {
 	for _, setting := range s.config.Settings {
-		switch setting := setting.(type) {
-		case replicas:
-			s.replicas = int(setting)
-		case lockDelay:
-			s.lockDelay = time.Duration(setting)
+		if count, ok := setting.(replicas); ok {
+			s.replicas = int(count)
 		}
+	}
+	if s.config.LockDelay > 0 || s.config.NoGracePeriod {
+		s.lockDelay = s.config.LockDelay
 	}
 	if s.replicas < 0 {
 		return fmt.Errorf("WithReplicas(%d): give 0 or more", s.replicas)
-	}
-	if s.lockDelay != 0 && s.lockDelay < s.config.TTL {
-		return fmt.Errorf("a lock_delay of %v ends before a holder with a TTL of %v is told of its loss: give the longest TTL in use, or 0s for no delay", s.lockDelay, s.config.TTL)
 	}
 	return nil
 }

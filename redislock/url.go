@@ -75,7 +75,7 @@ func (a *redisURL) takeCommon(s *store) (err error) {
 		}
 		a.tls.InsecureSkipVerify = skip == "true"
 	}
-	return cmp.Or(lockurl.TakeCount(a.Params, "replicas", 0, &s.replicas), lockurl.TakeDuration(a.Params, "lock_delay", &s.lockDelay))
+	return lockurl.TakeCount(a.Params, "replicas", 0, &s.replicas)
 }
 
 // parseClientOptions gives go-redis the parameters that are its own. Its errors
@@ -135,7 +135,7 @@ func (a *redisURL) cluster(s *store) error {
 	if database := strings.Trim(a.Path, "/"); database != "" && database != "0" {
 		return errors.New("only database 0 is supported in a Cluster: leave the path out")
 	}
-	if s.lockDelay != 0 {
+	if s.config.LockDelay != 0 {
 		return errClusterDelay
 	}
 	options, err := parseClientOptions(a.Params, redis.ParseClusterURL)

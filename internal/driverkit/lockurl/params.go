@@ -75,7 +75,7 @@ func RefuseRest(params url.Values, known ...string) error {
 		return nil
 	}
 	return fmt.Errorf("unknown parameter %q: check its spelling against %s",
-		slices.Sorted(maps.Keys(params))[0], strings.Join(append([]string{"ttl", "prefix", "connect"}, known...), ", "))
+		slices.Sorted(maps.Keys(params))[0], strings.Join(append([]string{"ttl", "prefix", "connect", "lock_delay"}, known...), ", "))
 }
 
 var (

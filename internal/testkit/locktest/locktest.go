@@ -15,6 +15,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/faultnet"
+	"github.com/distlock/distlock/internal/grace"
 	"github.com/distlock/distlock/internal/timing"
 )
 
@@ -76,8 +77,14 @@ func Within(t testing.TB, limit time.Duration) context.Context {
 	return ctx
 }
 
-// Open returns a Locker that is closed with the test.
+// Open returns a Locker that is closed with the test. It takes a store with no marker for a new one, without waiting.
 func Open(t testing.TB, url string, options ...distlock.Option) *distlock.Locker {
+	t.Helper()
+	return OpenUnaware(t, url, append([]distlock.Option{grace.KnownNew}, options...)...)
+}
+
+// OpenUnaware is Open for a process that cannot know whether the store is new or has been emptied.
+func OpenUnaware(t testing.TB, url string, options ...distlock.Option) *distlock.Locker {
 	t.Helper()
 	locker, err := distlock.Open(t.Context(), url, options...)
 	Must(t, err)

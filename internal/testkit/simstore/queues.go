@@ -14,6 +14,8 @@ import (
 type Queues struct {
 	// Room, unless it is 0, is the most claims that the store takes. Set it before use.
 	Room int
+	// Forgetful gives the store markers. Set it before use.
+	Forgetful bool
 
 	mu      sync.Mutex // guards the fields below, and those of every claim
 	queues  map[key][]*claim
@@ -22,6 +24,7 @@ type Queues struct {
 	sequences map[key]int64
 	floor     int64
 	results   map[string]driver.Result
+	evidence  driver.Evidence
 }
 
 type key struct {
@@ -31,7 +34,7 @@ type key struct {
 
 // NewQueues returns an empty store whose sequences start after that number.
 func NewQueues(floor int64) *Queues {
-	return &Queues{queues: map[key][]*claim{}, sequences: map[key]int64{}, floor: floor, results: map[string]driver.Result{}}
+	return &Queues{queues: map[key][]*claim{}, sequences: map[key]int64{}, floor: floor, results: map[string]driver.Result{}, evidence: driver.Evidence{Epoch: "0"}}
 }
 
 // Connector opens the store through link.
@@ -86,7 +89,11 @@ type session struct {
 }
 
 func (s *session) Info() driver.Info {
-	return driver.Info{TTL: s.config.TTL, Results: s, Inspector: s, Tokens: s, Guarantees: driver.Guarantees{
+	var markers driver.Markers
+	if s.Forgetful {
+		markers = s
+	}
+	return driver.Info{TTL: s.config.TTL, Markers: markers, Results: s, Inspector: s, Tokens: s, Guarantees: driver.Guarantees{
 		Expiry: true, Fencing: true, Fair: true, Quiet: true, Readers: true, Permits: true, Inspection: true, ResultBytes: 64,
 	}}
 }
@@ -162,8 +169,9 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 		if !c.Held {
 			c.sequences[c.key] = max(c.sequences[c.key], c.floor) + 1
 			c.Held, c.Sequence = true, c.sequences[c.key]
+			c.evidence.Position++
 		}
-		return driver.Status{Held: true, Sequence: c.Sequence, Expires: expires}, nil
+		return driver.Status{Held: true, Sequence: c.Sequence, Expires: expires, Evidence: c.evidence}, nil
 	})
 }
 

@@ -18,6 +18,7 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/driverkit/joint"
 	"github.com/distlock/distlock/internal/driverkit/lazy"
+	"github.com/distlock/distlock/internal/grace"
 	"github.com/distlock/distlock/internal/testkit/broken"
 	"github.com/distlock/distlock/internal/testkit/simstore"
 )
@@ -33,12 +34,16 @@ type simulatedStore struct {
 	records func() int
 	// wakeUp is how long after a release a waiter has the lock, and tick is the step of the servers' clocks.
 	wakeUp, tick time.Duration
+	// forgetful lists the servers that can lose their holds.
+	forgetful []*simstore.Queues
 }
 
 // queues returns servers whose sequences are far apart, and too great for a float.
 func queues(count int) (store simulatedStore) {
 	for i := range int64(count) {
-		store.servers = append(store.servers, simstore.NewQueues(1<<56+i<<20).Connector)
+		server := simstore.NewQueues(1<<56 + i<<20)
+		server.Forgetful = true
+		store.servers, store.forgetful = append(store.servers, server.Connector), append(store.forgetful, server)
 	}
 	return store
 }
@@ -74,18 +79,25 @@ func (s *simulation) open(links []*simstore.Link, owner string) (*distlock.Locke
 	if len(links) == 3 {
 		return distlock.New(ctx, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
 			var members []*joint.Member
+			peers := new(grace.Peers)
 			for i := range links {
 				server, _ := s.servers[i](links[i])(ctx, config) // it does no I/O
-				members = append(members, &joint.Member{Name: fmt.Sprint(i), Conn: lazy.Connected(&lazy.Store{Driver: server, Info: server.Info()})})
+				members = append(members, &joint.Member{Name: fmt.Sprint(i), Conn: lazy.New(func(ctx context.Context) (*lazy.Store, error) {
+					return grace.Protect(ctx, &lazy.Store{Driver: server, Info: server.Info()}, config, peers)
+				})})
 			}
 			return joint.NewQuorum(ctx, members, config)
 		}, options...)
 	}
 	from, err := distlock.New(ctx, connector(0), options...)
-	if len(links) == 1 {
+	if len(links) == 1 || err != nil {
 		return from, err
 	}
-	to, _ := distlock.New(ctx, connector(1), options...)
+	to, err := distlock.New(ctx, connector(1), options...)
+	if err != nil {
+		_ = from.Close()
+		return nil, err
+	}
 	move, err := distlock.Move(ctx, from, to)
 	if err != nil {
 		_, _ = from.Close(), to.Close()

@@ -163,6 +163,11 @@ func (s *simulation) storm() {
 		case 1:
 			busy.Go(func() { s.breakHold(operator, span) })
 			continue
+		case 4:
+			if len(s.forgetful) > 0 {
+				s.forget(s.forgetful[random.IntN(len(s.forgetful))], operator, random.IntN(2) == 0, span)
+				continue
+			}
 		case 2, 3:
 			n.client, n.server = 0, max(n.server, 1)
 		}
@@ -196,6 +201,28 @@ func (s *simulation) record(i *incident, inject func()) {
 	s.begin(i)
 	inject()
 	s.end(i)
+}
+
+// forget flushes a server, or fails over to a replica that is behind by lag. The
+// operator holds a lock meanwhile, so that one Locker that knew the server can reach it.
+func (s *simulation) forget(server *simstore.Queues, operator *distlock.Locker, flush bool, lag time.Duration) {
+	ctx, cancel := context.WithTimeout(s.Context(), 4*simulatedTTL)
+	defer cancel()
+	witness, err := operator.Mutex("witness").Lock(ctx)
+	if err != nil {
+		return
+	}
+	what, lose := "flush", server.Flush
+	if !flush {
+		restore := server.Backup()
+		time.Sleep(lag)
+		what, lose = "failover", func() { restore(); server.NewEpoch() }
+	}
+	s.record(&incident{what: what}, func() {
+		lose()
+		time.Sleep(simulatedTTL)
+		_ = witness.Unlock(ctx) // it may be lost
+	})
 }
 
 // breakHold breaks the slow lock, and later breaks the same hold again, which must touch no other.
