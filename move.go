@@ -57,7 +57,8 @@ func Move(ctx context.Context, from, to *Locker) (*Locker, error) {
 			// Lease mode and another mode of one SQL server share their queues, and the other mode also takes the server's locks.
 			other := slices.IndexFunc(sides, func(side *Locker) bool { return !side.Guarantees().SurvivesReconnect })
 			if errors.Is(err, errNotApart) && other >= 0 && sides[1-other].Guarantees().SurvivesReconnect {
-				return sides[other].Driver(), nil
+				store := sides[other].conn.Current()
+				return oneSide{store.Driver, store.Info}, nil
 			} else if err != nil {
 				return nil, err
 			}
@@ -73,6 +74,15 @@ func Move(ctx context.Context, from, to *Locker) (*Locker, error) {
 	}
 	return l, err
 }
+
+// oneSide is the driver of a move that needs only one of its sides. That side's Locker closes it.
+type oneSide struct {
+	driver.Driver
+	info driver.Info
+}
+
+func (o oneSide) Info() driver.Info         { return o.info }
+func (oneSide) Close(context.Context) error { return nil }
 
 // openMove is Open for "OLD -> NEW". If either URL asks to connect lazily, both do.
 func openMove(ctx context.Context, urls []string, options []Option) (_ *Locker, err error) {

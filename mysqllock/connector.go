@@ -49,8 +49,12 @@ func (c connector) prepare(ctx context.Context, conn sqldriver.Conn) error {
 		return err
 	}
 	server, row := variables{}, make([]sqldriver.Value, 2)
-	for err = rows.Next(row); err == nil; err = rows.Next(row) {
-		server[fmt.Sprintf("%s", row[0])] = fmt.Sprintf("%s", row[1])
+	for err == nil {
+		if err = rows.Next(row); err == nil {
+			server[fmt.Sprintf("%s", row[0])] = fmt.Sprintf("%s", row[1])
+		} else if errors.Is(err, io.EOF) {
+			err = rows.(sqldriver.RowsNextResultSet).NextResultSet()
+		}
 	}
 	if errors.Is(err, io.EOF) {
 		err = nil

@@ -19,7 +19,7 @@ func (s *store) Edit(ctx context.Context, edits []leases.Edit) (leases.Reply, er
 		began, micros, sequence int64
 		found                   string
 		values                  = make([]sql.NullString, len(edits))
-		columns                 = []any{&began, &micros, &sequence, &found}
+		columns                 = []any{&began, &micros, &sequence, &found, &reply.Evidence.Marker, &reply.Evidence.Position}
 	)
 	for i := range values {
 		columns = append(columns, &values[i])
@@ -41,6 +41,7 @@ func (s *store) Edit(ctx context.Context, edits []leases.Edit) (leases.Reply, er
 		return reply, err
 	}
 	s.recordSequence(sequence)
+	reply.Evidence.Epoch = s.preflight.variables()["epoch"]
 	reply.Now, reply.Waited = time.UnixMicro(micros), time.Duration(micros-began)*time.Microsecond
 	for i, e := range edits {
 		record := leases.Record{Value: values[i].String, Sequence: sequence}

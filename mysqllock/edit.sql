@@ -71,4 +71,4 @@ ROLLBACK; ${end}
 SET @left = RELEASE_LOCK(${queue}), autocommit = 1, ${idleTimeout}
 -- part: commit
 ${end};
-SELECT @began, ${now}, @distlock_sequence, @found
+SELECT @began, ${now}, @distlock_sequence, @found, ${evidence}

@@ -1,6 +1,7 @@
 package mysqllock_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -14,6 +15,7 @@ import (
 	"github.com/distlock/distlock/internal/faultnet"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
+	"github.com/distlock/distlock/internal/timing"
 )
 
 // newName returns a proxy that can be pointed at another server, and the option that connects through it.
@@ -38,6 +40,12 @@ func TestFailover(t *testing.T) {
 		t.Run("Switchover/"+mode, func(t *testing.T) { switchover(newDatabase(t, first), second, mode) })
 		t.Run("Restore/"+mode, func(t *testing.T) { restore(newDatabase(t, first), mode) })
 	}
+	timing.Run(t, "ReplicaThatLacksTheHoldIsPromoted", func(t *testing.T) {
+		d := newDatabase(t, first)
+		locktest.Cycle(t, locktest.Open(t, d.url+"&ttl=6s"), "earlier")
+		replica := d.copyTo(second)
+		locktest.ToldFirst(t, d.url, func() {}, func(ctx context.Context) error { return take(ctx, locktest.OpenUnaware(t, replica.url+"&ttl=6s")) })
+	})
 	t.Run("SecondWritableServer", func(t *testing.T) { secondWritableServer(newDatabase(t, first), second) })
 	t.Run("AuroraReader", func(t *testing.T) { auroraReader(newDatabase(t, first), second) })
 }
@@ -50,6 +58,7 @@ func (d database) copyTo(server *testserver.Server) database {
 }
 
 func switchover(old database, second *testserver.Server, mode string) {
+	old.url += "&lock_delay=0s"
 	name, byName := newName(old)
 	// Each Locker makes one kind of call first, so that none profits from what another call found out.
 	open := func() *distlock.Locker {
@@ -70,7 +79,7 @@ func switchover(old database, second *testserver.Server, mode string) {
 	old.with("read_only = 1", func() {
 		primary := old.copyTo(second)
 		name.Redirect(second.Address)
-		direct := locktest.Open(primary, primary.url+"&mode="+mode+"&ttl=3s")
+		direct := locktest.Open(primary, primary.url+"&mode="+mode+"&ttl=3s&lock_delay=0s")
 		primary.once(direct, "after", "first")
 		held := locktest.Lock(primary, direct, "job")
 
@@ -108,7 +117,7 @@ func switchover(old database, second *testserver.Server, mode string) {
 func secondWritableServer(d database, second *testserver.Server) {
 	var log locktest.Log
 	name, byName := newName(d)
-	locker := locktest.Open(d, d.url+"&mode=row", byName, log.Option())
+	locker := locktest.Open(d, d.url+"&mode=row&lock_delay=0s", byName, log.Option())
 	locktest.Lock(d, locker, "uses the first connection")
 	d.copyTo(second)
 	name.Redirect(second.Address)
@@ -118,7 +127,7 @@ func secondWritableServer(d database, second *testserver.Server) {
 }
 
 func restore(d database, mode string) {
-	d.url += "&mode=" + mode
+	d.url += "&lock_delay=0s&mode=" + mode
 	live := locktest.Open(d, d.url)
 	locktest.Cycle(d, live, "job")
 	d.once(live, "order", "first")
@@ -141,10 +150,11 @@ func restore(d database, mode string) {
 
 // After a failover Aurora restarts the old writer as a reader, and for a while the name still leads to it.
 func auroraReader(old database, second *testserver.Server) {
+	old.url += "&lock_delay=0s"
 	name, byName := newName(old)
 	lockers := []*distlock.Locker{locktest.Open(old, old.url, byName), locktest.Open(old, old.url+"&mode=row", byName)}
 	writer := old.copyTo(second)
-	writer.once(locktest.Open(writer, writer.url), "order", "first")
+	writer.once(locktest.Open(writer, writer.url+"&lock_delay=0s"), "order", "first")
 	testserver.RestartMySQL(old.server, "innodb_read_only=1")
 	old.expect("SELECT @@innodb_read_only AND NOT @@read_only", "1")
 

@@ -108,3 +108,8 @@ func (d database) plainSession() func(statement string) error {
 
 // jobKey is the key of the name "job", as docs/formats.md gives it.
 const jobKey = `SHA2(CONCAT_WS(0x00, 'lock', DATABASE(), 'distlock', 'job'), 256)`
+
+// take waits for the name "job", and releases it.
+func take(ctx context.Context, locker *distlock.Locker) error {
+	return locker.Do(ctx, "job", func(context.Context) error { return nil })
+}

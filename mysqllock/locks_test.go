@@ -97,7 +97,7 @@ func (d database) waiters() int {
 func killedHolderIsToldFirst(d database) {
 	other := locktest.Open(d, d.url)
 	locktest.ToldFirst(d.T, d.url, func() { d.exec("KILL " + d.value("SELECT IS_USED_LOCK("+jobKey+")")) }, func(ctx context.Context) error {
-		return other.Do(ctx, "job", func(context.Context) error { return nil })
+		return take(ctx, other)
 	})
 }
 
@@ -120,7 +120,7 @@ func nullIsNotAGrant(d database) {
 }
 
 func droppedTablesAreMadeAgain(d database) {
-	locker := locktest.Open(d, d.url)
+	locker := locktest.Open(d, d.url+"&lock_delay=0s")
 	earlier := locktest.Cycle(d, locker, "job")
 	for _, table := range []string{"distlock_sequence", "distlock_leases", "distlock_rows"} {
 		d.exec("DROP TABLE " + table)
@@ -151,7 +151,7 @@ func storedFormat(d database) {
 	var token int64
 	locktest.Succeeds(once.Do(d.Context(), locker, "order-7", time.Hour, func(context.Context) ([]byte, error) {
 		d.expect(`SELECT CONCAT(IS_FREE_LOCK(SHA2(CONCAT_WS(0x00, 'once', DATABASE(), 'distlock', 'order-7'), 256)), ' ',
-			GROUP_CONCAT(lock_key ORDER BY lock_key)) FROM distlock_leases`, "0 distlock/lock/job,distlock/once/order-7")
+			GROUP_CONCAT(lock_key ORDER BY lock_key)) FROM distlock_leases`, "0 distlock#marker,distlock/lock/job,distlock/once/order-7")
 		token = 64 * locktest.Succeeds(strconv.ParseInt(d.value("SELECT latest FROM distlock_sequence"), 10, 64))(d)
 		return []byte("paid"), nil
 	}))(d)

@@ -27,6 +27,10 @@ func (p *preflight) check(server variables) error {
 	if previous := p.latest.Load(); previous != nil && previous.foldsNames() != server.foldsNames() && p.database != strings.ToLower(p.database) {
 		return errors.New("lower_case_table_names has changed since Open, and with it the keys of this database's locks: open a new Locker")
 	}
+	server["epoch"] = server.epoch()
+	if previous := p.latest.Load(); previous != nil && sameRun((*previous)["epoch"], server["epoch"]) {
+		server["epoch"] = (*previous)["epoch"]
+	}
 	if previous := p.latest.Swap(&server); previous != nil && previous.identity() != server.identity() {
 		p.logger.Warn("distlock: the address now leads to another server; unless the earlier one is down or read-only, two may hold one lock",
 			"earlier", previous.identity(), "now", server.identity())

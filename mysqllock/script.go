@@ -36,7 +36,7 @@ func (v scriptValues) expand(name string) string {
 	return os.Expand(editParts[name], v.expand)
 }
 
-// editScript returns the message for edits. Its one row has two times, the sequence, @found, and each record.
+// editScript returns the message for edits. Its one row has two times, the sequence, @found, the evidence, and each record.
 // rollback must follow if the message fails.
 func (s *store) editScript(edits []leases.Edit) (message, rollback string) {
 	v := scriptValues{
@@ -44,6 +44,7 @@ func (s *store) editScript(edits []leases.Edit) (message, rollback string) {
 		"header": leases.NewHeader(), "version": fmt.Sprint(1 + rand.Int64N(math.MaxInt64)),
 		"lockWait":  fmt.Sprint(leases.LockWait(s.config.TTL).Milliseconds()),
 		"queueWait": fmt.Sprint(edits[0].QueueWait(s.config.TTL).Milliseconds()),
+		"evidence":  s.evidence(),
 		"queue":     s.digest("edit", edits[0].Key),
 	}
 	var (

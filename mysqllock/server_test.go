@@ -91,7 +91,7 @@ func waiterGetsNoLockOnAnOldPrimary(d database) {
 	waiter := locktest.Start(d.Context(), locktest.Open(d, d.url), "job")
 	d.awaitClaims("job", 2)
 	d.with("read_only = 1", func() {
-		d.exec("DELETE FROM distlock_leases")
+		d.exec("DELETE FROM distlock_leases WHERE lock_key = 'distlock/lock/job'")
 		_ = lease.Unlock(locktest.Within(d, time.Millisecond)) // the server is read-only
 		select {
 		case got := <-waiter:
@@ -177,7 +177,7 @@ func connectionsQuitBeforeClosing(d database) {
 func crashedHolderIsToldFirst(d database) {
 	other := locktest.Open(d, d.url+"&mode=row")
 	locktest.ToldFirst(d.T, d.url, d.server.Restart, func(ctx context.Context) error {
-		return other.Do(ctx, "job", func(context.Context) error { return nil })
+		return take(ctx, other)
 	})
 }
 
@@ -202,5 +202,24 @@ func tokensAndResultsOutliveACrash(d database) {
 	}
 	if got := d.once(named, "order", "again"); got != "first" {
 		d.Errorf("the result is %q", got)
+	}
+}
+
+func TestOnlyARestartThatMayLoseCommitsStartsAGracePeriod(t *testing.T) {
+	t.Parallel()
+	for flush, waits := range map[string]bool{"1": false, "2": true} {
+		server := testserver.MySQL(t, "innodb_flush_log_at_trx_commit="+flush)
+		url := testserver.MySQLURL(server.Address)
+		locktest.Cycle(t, locktest.Open(t, url), "job")
+		admin := testserver.MySQLDB(t, server)
+		locktest.Eventually(t, "its start time can be told from the next", func() bool {
+			var name string
+			var uptime int
+			return admin.QueryRow("SHOW GLOBAL STATUS LIKE 'Uptime'").Scan(&name, &uptime) == nil && uptime > 2 || !waits
+		})
+		server.Restart()
+		if _, err := locktest.OpenUnaware(t, url).Mutex("free").TryLock(t.Context()); (err != nil) != waits || waits && !strings.Contains(err.Error(), "grace period") {
+			t.Errorf("with innodb_flush_log_at_trx_commit=%s: %v", flush, err)
+		}
 	}
 }

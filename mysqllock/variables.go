@@ -13,7 +13,8 @@ const showVariables = `SHOW VARIABLES WHERE Variable_name IN ('version', 'hostna
 	'wsrep_on', 'group_replication_group_name', 'group_replication_single_primary_mode', 'group_replication_consistency',
 	'group_replication_unreachable_majority_timeout', 'group_replication_member_expel_timeout',
 	'log_bin', 'binlog_format', 'sync_binlog', 'innodb_flush_log_at_trx_commit', 'max_connections', 'max_allowed_packet',
-	'lower_case_table_names', 'innodb_page_size')`
+	'lower_case_table_names', 'innodb_page_size', 'server_id', 'server_uuid', 'timestamp');
+	SHOW GLOBAL STATUS LIKE 'Uptime'`
 
 // variables has a server's settings. It lacks those that the server does not know.
 type variables map[string]string
@@ -30,6 +31,11 @@ func (v variables) identity() string { return v["hostname"] + ":" + v["port"] }
 func (v variables) foldsNames() bool { return v.number("lower_case_table_names") != 0 }
 
 func (v variables) inGroup() bool { return v["group_replication_group_name"] != "" }
+
+// durable reports whether every commit outlasts a crash.
+func (v variables) durable() bool {
+	return v.number("innodb_flush_log_at_trx_commit")%2 == 1 && (v["log_bin"] != "ON" || v["sync_binlog"] == "1")
+}
 
 // longestKey is the length of lock_key in schema.sql, which has room for any prefix and name.
 const longestKey = 1800
@@ -59,12 +65,12 @@ func (v variables) refusal() error {
 
 // warnings describes the settings that weaken the guarantees of a Locker with that many connections.
 func (v variables) warnings(connections int) (found []string) {
-	const clock = "so after a crash of the machine tokens rise only if its clock has not gone back, and the latest results may be lost; set it to 1"
+	const cure = "so a crash can lose the latest results, and every restart starts a grace period; set it to 1"
 	if flush := v["innodb_flush_log_at_trx_commit"]; flush == "0" || flush == "2" {
-		found = append(found, "innodb_flush_log_at_trx_commit is "+flush+", "+clock)
+		found = append(found, "innodb_flush_log_at_trx_commit is "+flush+", "+cure)
 	}
 	if v["log_bin"] == "ON" && v["sync_binlog"] != "1" {
-		found = append(found, "sync_binlog is "+v["sync_binlog"]+", "+clock)
+		found = append(found, "sync_binlog is "+v["sync_binlog"]+", "+cure)
 	}
 	if timeout := v.number("group_replication_unreachable_majority_timeout"); v.inGroup() && (timeout == 0 || timeout >= v.number("group_replication_member_expel_timeout")) {
 		found = append(found, fmt.Sprintf("group_replication_unreachable_majority_timeout is %d, so a primary that is cut off from its group renews locks "+

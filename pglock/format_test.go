@@ -53,9 +53,10 @@ func TestStoredFormat(t *testing.T) {
 	inBothModes(t, url, func(t *testing.T, url string) {
 		locker := locktest.Open(t, url)
 		lease := locktest.Lock(t, locker, name)
-		drawn := number(t, admin, "SELECT last_value FROM distlock_tokens")
-		if lease.Token() != drawn*64 {
-			t.Errorf("token %d from sequence %d", lease.Token(), drawn)
+		drawn := lease.Token() / 64
+		// A new connection draws a few numbers too.
+		if later := number(t, admin, "SELECT last_value FROM distlock_tokens") - drawn; lease.Token()%64 != 0 || later < 0 || later > 10 {
+			t.Errorf("token %d, and the sequence is %d further", lease.Token(), later)
 		}
 		shows(t, admin, locks, "ExclusiveLock 1574344330468912911")
 		shows(t, admin, records, "distlock/lock/"+name+entry+fmt.Sprintf(`x \{.*,"sequence":%d\}`, drawn))
@@ -70,21 +71,21 @@ func TestStoredFormat(t *testing.T) {
 		shows(t, admin, records, "distlock/lock/"+name+entry+"s3 "+harness.PermitPattern)
 		locktest.Must(t, lease.Unlock(t.Context()))
 
-		var token int64
 		locktest.Succeeds(once.Do(t.Context(), locker, name, time.Hour, func(context.Context) ([]byte, error) {
-			token = 64 * number(t, admin, "SELECT last_value FROM distlock_tokens")
 			shows(t, admin, locks, "ExclusiveLock -6491664960558629620")
 			shows(t, admin, records, "distlock/once/"+name+entry+"x .*")
 			return []byte("sent"), nil
 		}))(t)
-		shows(t, admin, `SELECT concat_ws(' ', encode(prefix, 'escape'), encode(key, 'escape'), token, ceil(extract(epoch FROM expires - now()) / 60), encode(value, 'escape'))
-			FROM distlock_results`, fmt.Sprintf("distlock nightly-report %d 60 =sent", token))
+		shows(t, admin, `SELECT concat_ws(' ', encode(prefix, 'escape'), encode(key, 'escape'), token / 64 - `+fmt.Sprint(drawn)+` BETWEEN 1 AND 20, ceil(extract(epoch FROM expires - now()) / 60), encode(value, 'escape'))
+			FROM distlock_results`, "distlock nightly-report t 60 =sent")
 		exec(t, admin, "DELETE FROM distlock_results")
 	})
 	shows(t, admin, `SELECT concat_ws(' ', relname, relkind, relpersistence, string_agg(attname || ' ' || atttypid::regtype, ', ' ORDER BY attnum) FILTER (WHERE relkind <> 'S'))
 		FROM pg_class JOIN pg_attribute ON attrelid = oid WHERE relname LIKE 'distlock%' AND attnum > 0 GROUP BY relname, relkind, relpersistence ORDER BY relname`,
 		`distlock_ceiling r p id integer, ceiling bigint
 distlock_ceiling_pkey i p id integer
+distlock_epoch r u id integer, epoch uuid
+distlock_epoch_pkey i u id integer
 distlock_flush S p
 distlock_leases r p key bytea, version bigint, value bytea
 distlock_leases_pkey i p key bytea

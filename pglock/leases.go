@@ -11,6 +11,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/driverkit/leases"
 	"github.com/distlock/distlock/internal/sqlstore"
 )
@@ -21,7 +22,7 @@ const (
 	readLeases = fromLeases + `key = ANY($1::bytea[])) AS leases ON true`
 	listLeases = fromLeases + `key >= $1::bytea AND key < $2::bytea ORDER BY key LIMIT $3::int) AS leases ON true`
 	editLeases = `CALL distlock_edit_leases($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17,
-		$18, $19, $20, $21, $22, NULL, NULL, NULL, NULL, NULL, NULL)`
+		$18, $19, $20, $21, $22, $23, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL, NULL)`
 	emptyLeases = `WITH distlock_leases (key, version, value) AS (SELECT ''::bytea, 0::bigint, ''::bytea WHERE false) `
 )
 
@@ -40,15 +41,11 @@ func (s *store) List(ctx context.Context, prefix, cursor string) (leases.Reply, 
 }
 
 // readRecords creates no tables, so that inspection does not.
-func (s *store) readRecords(ctx context.Context, sql string, arguments ...any) (leases.Reply, error) {
+func (s *store) readRecords(ctx context.Context, sql string, arguments ...any) (reply leases.Reply, _ error) {
 	rows, err := collect(ctx, s, false, pgx.RowToStructByPos[timedRecord], sql, arguments...)
 	if sqlState(err) == noSuchTable {
 		rows, err = collect(ctx, s, false, pgx.RowToStructByPos[timedRecord], emptyLeases+sql, arguments...)
 	}
-	return asReply(rows, err)
-}
-
-func asReply(rows []timedRecord, err error) (reply leases.Reply, _ error) {
 	for _, r := range rows {
 		if reply.Now = r.Now; r.Key != nil {
 			reply.Records = append(reply.Records, leases.Record{Key: string(r.Key), Value: string(r.Value)})
@@ -86,7 +83,7 @@ func (s *store) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Edit, s
 		lastChanges, limits    []int32
 		fields, likes          []string
 		broken                 = []string{}
-		durable, tries         bool
+		durable, tries, joins  bool
 	)
 	for _, e := range edits {
 		for _, c := range e.Changes {
@@ -94,6 +91,7 @@ func (s *store) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Edit, s
 			fields, likes, limits = append(fields, rule.Field), append(likes, rule.Like), append(limits, int32(rule.Limit))
 			matches, lines = append(matches, []byte(c.Match())), append(lines, []byte(c.Line()))
 			joinUntils, tries = append(joinUntils, c.JoinUntil), tries || c.Grant()
+			joins = joins || c.JoinUntil != 0
 		}
 		keys, keepUntils = append(keys, []byte(e.Key)), append(keepUntils, e.KeepUntil)
 		lastChanges, broken = append(lastChanges, int32(len(matches))), append(broken, e.Broken...)
@@ -111,19 +109,25 @@ func (s *store) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Edit, s
 		drawn            *int64
 		clock, waited    int64
 	)
+	var markerKey, marker, epoch []byte
+	var position *int64
+	if !s.config.NoGracePeriod {
+		// A crash ends every companion lock anyway, and the grace period covers the entries that it loses.
+		if durable = durable && s.Leases; joins {
+			markerKey = []byte(sqlstore.MarkerKey(s.config))
+		}
+	}
 	if serverOf(conn).pooled {
 		mode = pgx.QueryExecModeCacheDescribe
 	}
 	err := conn.QueryRow(ctx, editLeases, mode, keys, keepUntils, lastChanges, matches, lines, joinUntils, fields, likes,
 		limits, broken, []byte(leases.NewHeader()), 1+rand.Int64N(math.MaxInt64), durable, sparing,
 		fmt.Sprint(edits[0].QueueWait(s.config.TTL).Milliseconds()), fmt.Sprint(leases.LockWait(s.config.TTL).Milliseconds()),
-		prepared.compression, s.highest.Load()+1, prepared.ceilingWriter, serverOf(conn).start, probes, s.multiplexed.Load(),
-	).Scan(&records, &found, &contested, &drawn, &clock, &waited)
+		prepared.compression, s.highest.Load()+1, prepared.ceilingWriter, serverOf(conn).start, probes, s.multiplexed.Load(), markerKey,
+	).Scan(&records, &found, &contested, &drawn, &clock, &waited, &epoch, &marker, &position)
 	switch {
 	case err != nil:
 		return leases.Reply{}, err
-	case data[unreplicatedKey] != nil:
-		return leases.Reply{}, errUnreplicated
 	case drawn == nil && tries:
 		return leases.Reply{}, errOutOfRange
 	case drawn == nil: // the next waiter was only woken, and draws its own
@@ -131,6 +135,9 @@ func (s *store) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Edit, s
 	}
 	s.recordToken(*drawn)
 	reply := leases.Reply{Now: time.UnixMicro(clock), Waited: time.Duration(waited) * time.Microsecond}
+	if position != nil {
+		reply.Evidence = driver.Evidence{Epoch: string(epoch), Marker: string(marker), Position: *position}
+	}
 	reply.Records = make([]leases.Record, len(edits))
 	for i, e := range edits {
 		reply.Records[i] = leases.Record{Value: string(records[i]), Found: found[:len(e.Changes)], Sequence: *drawn, Contested: contested[i]}

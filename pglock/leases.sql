@@ -1,4 +1,5 @@
 CREATE TABLE IF NOT EXISTS distlock_leases (key bytea PRIMARY KEY, version bigint NOT NULL, value bytea NOT NULL);
+CREATE UNLOGGED TABLE IF NOT EXISTS distlock_epoch (id int PRIMARY KEY CHECK (id = 1), epoch uuid NOT NULL);
 CREATE SEQUENCE IF NOT EXISTS distlock_flush;
 CREATE OR REPLACE PROCEDURE distlock_edit_leases(
 	keys bytea[], keep_untils bigint[], last_changes int[], -- for each edit
@@ -7,7 +8,9 @@ CREATE OR REPLACE PROCEDURE distlock_edit_leases(
 	lowest bigint, ceiling_writer xid, server_start bigint,
 	probes bigint[], -- in lease mode, each edit's advisory key
 	mark int, -- of the Locker's multiplexed connection, or 0
-	OUT records bytea[], OUT present bool[], OUT contested bool[], OUT drawn bigint, OUT clock bigint, OUT waited bigint)
+	marker_key bytea, -- null if no evidence is needed
+	OUT records bytea[], OUT present bool[], OUT contested bool[], OUT drawn bigint, OUT clock bigint, OUT waited bigint,
+	OUT run text, OUT marker bytea, OUT latest bigint)
 LANGUAGE plpgsql AS $$
 -- This does what leases.Edit.Apply does. It assigns results to plain instead of using PERFORM, which is slower.
 DECLARE
@@ -153,6 +156,10 @@ BEGIN
 				THEN entry || ' ' || drawn ELSE split_part(entry, ' ', 1) END);
 		END LOOP;
 	END IF;
+	IF marker_key IS NOT NULL THEN
+		SELECT epoch || ':' || tableoid, (SELECT value FROM distlock_leases WHERE key = marker_key), pg_sequence_last_value('distlock_tokens')
+		INTO run, marker, latest FROM distlock_epoch WHERE id = 1;
+	END IF;
 	clock := extract(epoch FROM clock_timestamp()) * 1000000;
 	waited := clock - extract(epoch FROM statement_timestamp()) * 1000000;
 
@@ -161,13 +168,14 @@ BEGIN
 	IF NOT (durable AND written) OR crowded OR woken <> '{}' THEN
 		plain := set_config('synchronous_commit', 'off', true);
 		COMMIT;
-		IF NOT (durable AND written) THEN
-			RETURN;
+		IF durable AND written THEN
+			plain := set_config('lock_timeout', '0', true) || setval('distlock_flush', 1);
 		END IF;
-		plain := set_config('lock_timeout', '0', true) || setval('distlock_flush', 1);
 	END IF;
-	plain := set_config('synchronous_commit', 'on', true) || set_config('client_min_messages', 'warning', true);
-	COMMIT; -- before the reply, which a frozen client might not take
+	IF durable AND written THEN
+		plain := set_config('synchronous_commit', 'on', true) || set_config('client_min_messages', 'warning', true);
+		COMMIT; -- before the reply, which a frozen client might not take
+	END IF;
 	IF mark <> 0 AND 0 < ANY(join_untils) AND pg_try_advisory_xact_lock_shared(1668246896, mark) THEN -- that connection has ended
 		contested := array_fill(true, ARRAY[cardinality(keys)]);
 	END IF;

@@ -97,7 +97,7 @@ func TestLongContention(t *testing.T) {
 func TestHandedLeaseOutlastsACrashThatUndoesTheRelease(t *testing.T) {
 	t.Parallel()
 	server := testserver.Postgres(t, "wal_writer_delay=10s") // so the release is not written before the crash
-	url := testserver.PostgresURL(server.Address) + "&mode=lease"
+	url := testserver.PostgresURL(server.Address) + "&mode=lease&lock_delay=0s"
 	holder := locktest.Open(t, url)
 	next, link := locktest.OpenLinked(t, url)
 	lease, waiter := queue(t, holder, next, "job")
@@ -126,7 +126,7 @@ func TestLeaseOutlastsACrashAndAFailover(t *testing.T) {
 	t.Parallel()
 	primary := testserver.PostgresPrimary(t)
 	standby := testserver.PostgresStandby(t, primary)
-	url := testserver.PostgresURL(primary.Address+","+standby.Address) + "&mode=lease"
+	url := testserver.PostgresURL(primary.Address+","+standby.Address) + "&mode=lease&lock_delay=0s"
 	locktest.OutlastsOutage(t, url, func() { primary.Kill(); primary.Start(); primary.AwaitReady() })
 	locktest.OutlastsOutage(t, url, func() {
 		primary.Kill()

@@ -10,7 +10,9 @@ import (
 	"testing"
 
 	"github.com/jackc/pgx/v5"
+	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/faultnet"
 	"github.com/distlock/distlock/internal/testkit/locktest"
@@ -31,27 +33,31 @@ func TestHolderIsToldFirstWhenItsConnectionEnds(t *testing.T) {
 			tests[fault+"/"+mode] = func(t *testing.T) {
 				server := testserver.Postgres(t)
 				admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)+"&mode="+mode
-				other := locktest.Open(t, url)
+				other := locktest.Open(t, url+"&ttl=2s")
 				upset := server.Restart
 				if fault == "terminated" {
 					upset = func() {
 						exec(t, admin, "SELECT pg_terminate_backend(pid, 5000) FROM pg_locks WHERE locktype = 'advisory' AND objsubid = 1")
 					}
 				}
-				// Whichever of the two comes first ends the wait.
 				locktest.ToldFirst(t, url, upset, func(ctx context.Context) error {
 					admin.Reset()
-					taken := make(chan error, 2)
-					go func() { taken <- other.Do(ctx, "job", func(context.Context) error { return nil }) }()
-					go func() {
-						taken <- pgx.BeginFunc(ctx, admin, func(tx pgx.Tx) error { return pglock.LockTx(ctx, other, tx, "job") })
-					}()
-					return <-taken
+					return eitherWay(ctx, other, admin)
 				})
 			}
 		}
 	}
 	locktest.Together(t, tests)
+}
+
+// eitherWay asks for the name "job" with a lease and in a transaction. It returns as soon as either has had it.
+func eitherWay(ctx context.Context, locker *distlock.Locker, pool *pgxpool.Pool) error {
+	taken := make(chan error, 2)
+	go func() { taken <- locker.Do(ctx, "job", func(context.Context) error { return nil }) }()
+	go func() {
+		taken <- pgx.BeginFunc(ctx, pool, func(tx pgx.Tx) error { return pglock.LockTx(ctx, locker, tx, "job") })
+	}()
+	return <-taken
 }
 
 func TestPlainSQL(t *testing.T) {
@@ -91,7 +97,7 @@ func TestTokenIsNewerThanThatOfTheCompanionsLastHolder(t *testing.T) {
 		dial := config.Dial
 		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
 			var number int64
-			if admin.QueryRow(ctx, "SELECT nextval('distlock_tokens') FROM distlock_leases").Scan(&number) == nil {
+			if admin.QueryRow(ctx, "SELECT nextval('distlock_tokens') FROM distlock_leases WHERE key = 'distlock/lock/job'").Scan(&number) == nil {
 				drawn.Store(number)
 			}
 			return dial(ctx, network, address)

@@ -77,6 +77,9 @@ func (s *store) use(ctx context.Context, writes bool, run func(*pgx.Conn) error)
 		if err == nil {
 			err = run(conn)
 		}
+		if err == nil && conn.PgConn().CustomData()[unreplicatedKey] != nil {
+			err = errUnreplicated
+		}
 		state, again := sqlState(err), false
 		switch {
 		case state == readOnly, errors.Is(err, errStandby):

@@ -44,7 +44,7 @@ func (s *store) preflight(ctx context.Context, conn *pgx.Conn) (server serverInf
 	err = conn.QueryRow(ctx, `SELECT pg_backend_pid(), `+serverStart+`,
 		num_nulls(to_regclass('distlock_tokens'), to_regclass('distlock_ceiling'), to_regclass('distlock_live'), to_regclass('distlock_rows'),
 			to_regclass('distlock_results')) = 0,
-		num_nulls(to_regclass('distlock_leases'), to_regclass('distlock_flush'), to_regproc('distlock_edit_leases')) = 0`,
+		num_nulls(to_regclass('distlock_leases'), to_regclass('distlock_epoch'), to_regclass('distlock_flush'), to_regproc('distlock_edit_leases')) = 0`,
 	).Scan(&backend, &server.start, &server.hasTables, &server.hasLeases)
 	server.pooled = backend != conn.PgConn().PID()
 	switch {
@@ -85,7 +85,7 @@ func (s *store) logWeaknesses(ctx context.Context, conn *pgx.Conn, server server
 			"max_locks", s.MaxLocks, "table", lockTable)
 	}
 	if !replicated {
-		log.Info("distlock: the server has no synchronous standby, so a failover can lose holds and results, and repeat tokens; if you fail over, set synchronous_standby_names")
+		log.Info("distlock: the server has no synchronous standby, so a failover can lose results; if you fail over, set synchronous_standby_names")
 	}
 	switch {
 	case server.pooled && s.Rows:

@@ -47,7 +47,7 @@ func TestRaisesDuringGrantsNeverLowerTokens(t *testing.T) {
 
 func TestRaiseTokens(t *testing.T) {
 	server := testserver.PostgresPrimary(t, "wal_writer_delay=10s")
-	admin, direct := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
+	admin, direct := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)+"&lock_delay=0s"
 	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 6).Address)
 	limited := "postgres://app:" + locktest.Secret + "@" + server.Address + "/postgres?sslmode=disable"
 	exec(t, admin, "CREATE ROLE app LOGIN PASSWORD '"+locktest.Secret+"'")

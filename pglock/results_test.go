@@ -11,7 +11,7 @@ import (
 
 func TestResults(t *testing.T) {
 	server := testserver.PostgresPrimary(t, "synchronous_commit=off", "wal_writer_delay=10s")
-	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
+	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)+"&lock_delay=0s"
 
 	t.Run("AnyPrefixHasItsOwn", func(t *testing.T) {
 		for _, prefix := range []string{"", "\x00", "\xff'", "a"} {

@@ -17,7 +17,7 @@ var (
 
 const (
 	grantSQL = `GRANT USAGE, UPDATE ON SEQUENCE distlock_tokens, distlock_flush TO the_role;
-GRANT SELECT, INSERT, UPDATE ON distlock_ceiling, distlock_live, distlock_rows TO the_role;
+GRANT SELECT, INSERT, UPDATE ON distlock_ceiling, distlock_live, distlock_rows, distlock_epoch TO the_role;
 GRANT SELECT, INSERT, UPDATE, DELETE ON distlock_results, distlock_leases TO the_role;
 GRANT EXECUTE ON PROCEDURE distlock_edit_leases TO the_role;`
 

@@ -39,7 +39,7 @@ func TestSwitchoverBehindOneName(t *testing.T) {
 
 	// follows gives each kind of call a Locker of its own, so that none learns of the switchover from another.
 	follows := func(t *testing.T, from *testserver.Server, params string, retire func()) {
-		params += "&ttl=3s&prefix=" + t.Name()
+		params += "&ttl=3s&lock_delay=0s&prefix=" + t.Name()
 		var moves []func()
 		open := func() *distlock.Locker {
 			locker, move := openByName(t, from, promoted, params)
@@ -94,7 +94,7 @@ func TestSwitchoverBehindOneName(t *testing.T) {
 		})
 	}
 	t.Run("StillWritable", func(t *testing.T) {
-		inBothModes(t, "&ttl=3s", func(t *testing.T, params string) {
+		inBothModes(t, "&ttl=3s&lock_delay=0s", func(t *testing.T, params string) {
 			locker, move := openByName(t, old, promoted, params+"&prefix="+t.Name())
 			fresh := locktest.Open(t, testserver.PostgresURL(promoted.Address)+params+"&prefix="+t.Name())
 			held := locktest.Lock(t, locker, "old")

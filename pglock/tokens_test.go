@@ -26,10 +26,10 @@ func TestTokensRiseWhenACrashRewindsTheSequence(t *testing.T) {
 	server := testserver.PostgresPrimary(t, "wal_writer_delay=10s")
 	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
 	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 2).Address)
-	locktest.Open(t, url)
+	locktest.Open(t, url+"&lock_delay=0s")
 	exec(t, admin, "SELECT setval('distlock_tokens', 1::bigint << 55); DELETE FROM distlock_live")
 	next := risingTokens(t)
-	for _, url := range []string{url, pooled + "&mode=lease"} {
+	for _, url := range []string{url, pooled + "&mode=lease&lock_delay=0s"} {
 		locker := locktest.Open(t, url+"&ttl=2s") // the crash loses the last release, which costs a TTL
 		for range 2 {
 			for range 100 {
@@ -67,7 +67,7 @@ func TestTokensStayUnderTheCeilingFromRangeToRange(t *testing.T) {
 func TestDroppedTablesStrandNoLockAndAreMadeAgain(t *testing.T) {
 	server := testserver.Postgres(t)
 	admin := testserver.PostgresPool(t, server)
-	locker := locktest.Open(t, testserver.PostgresURL(server.Address))
+	locker := locktest.Open(t, testserver.PostgresURL(server.Address)+"&lock_delay=0s")
 	held := locktest.Lock(t, locker, "job")
 	exec(t, admin, "DROP SEQUENCE distlock_tokens; DROP TABLE distlock_ceiling, distlock_live, distlock_rows")
 	next := risingTokens(t)
@@ -75,7 +75,7 @@ func TestDroppedTablesStrandNoLockAndAreMadeAgain(t *testing.T) {
 	next(locktest.Cycle(t, locker, "other"))
 	locktest.Must(t, held.Unlock(t.Context()))
 	awaitClaims(t, admin, "job", 0)
-	rows := locktest.Open(t, testserver.PostgresURL(server.Address)+"&mode=row")
+	rows := locktest.Open(t, testserver.PostgresURL(server.Address)+"&mode=row&lock_delay=0s")
 	exec(t, admin, "DROP TABLE distlock_rows")
 	next(locktest.Cycle(t, rows, "job"))
 }
@@ -83,10 +83,10 @@ func TestDroppedTablesStrandNoLockAndAreMadeAgain(t *testing.T) {
 func TestTokensRiseAfterARestore(t *testing.T) {
 	t.Parallel()
 	server := testserver.PostgresPrimary(t)
-	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
+	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)+"&lock_delay=0s"
 	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 2).Address)
 	const dropAll = `DROP SEQUENCE IF EXISTS distlock_tokens;
-		DROP TABLE IF EXISTS distlock_ceiling, distlock_live, distlock_rows, distlock_results, distlock_leases;
+		DROP TABLE IF EXISTS distlock_ceiling, distlock_live, distlock_rows, distlock_results, distlock_leases, distlock_epoch;
 		DROP SEQUENCE IF EXISTS distlock_flush; DROP PROCEDURE IF EXISTS distlock_edit_leases`
 	for name, restore := range map[string]struct {
 		sql, command string
@@ -101,7 +101,7 @@ func TestTokensRiseAfterARestore(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			// Each Locker in turn is the first to draw after a restore of the same dump.
-			urls := []string{url, pooled + "&mode=row"}
+			urls := []string{url, pooled + "&mode=row&lock_delay=0s"}
 			exec(t, admin, dropAll)
 			locktest.Cycle(t, locktest.Open(t, url), "job")
 			runProgram(t, admin, "pg_dump --format custom --no-sync -f dump postgres")

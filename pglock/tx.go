@@ -44,7 +44,8 @@ func TryLockTx(ctx context.Context, locker *distlock.Locker, tx pgx.Tx, name str
 // seesLeases is true if each statement of the transaction sees the latest rows of the table $2.
 const seesLeases = `, coalesce(current_setting('transaction_isolation') = 'read committed'
 	AND NOT current_setting('transaction_read_only')::bool
-	AND to_regclass('distlock_leases') = $2::oid AND has_table_privilege($2::oid, 'SELECT'), false)`
+	AND to_regclass('distlock_leases') = $2::oid AND has_table_privilege($2::oid, 'SELECT') AND has_table_privilege(to_regclass('distlock_epoch'), 'SELECT')
+	AND has_sequence_privilege(to_regclass('distlock_tokens'), 'USAGE'), false)`
 
 func lockTx(ctx context.Context, locker *distlock.Locker, tx pgx.Tx, name string, wait bool) (err error) {
 	defer func() {
@@ -78,11 +79,11 @@ func lockTx(ctx context.Context, locker *distlock.Locker, tx pgx.Tx, name string
 	}
 	record, _ := d.Records.Key(name, false) // it fails only if s.Key does
 	if wait {
-		return s.takeInTx(ctx, tx, `pg_advisory_xact_lock($1::bigint) IS NOT NULL`, key, record, true)
+		return s.takeInTx(ctx, d, tx, `pg_advisory_xact_lock($1::bigint) IS NOT NULL`, key, record, true)
 	}
 	var failed error
 	err = pgx.BeginFunc(ctx, tx, func(savepoint pgx.Tx) error { // which gives the key back after a refusal
-		failed = s.takeInTx(ctx, savepoint, `pg_try_advisory_xact_lock($1::bigint)`, key, record, false)
+		failed = s.takeInTx(ctx, d, savepoint, `pg_try_advisory_xact_lock($1::bigint)`, key, record, false)
 		return failed
 	})
 	if failed != nil || err == nil {
@@ -91,33 +92,38 @@ func lockTx(ctx context.Context, locker *distlock.Locker, tx pgx.Tx, name string
 	return classifyInTx(ctx, err)
 }
 
-// takeInTx takes the key, and then waits until the record has no holder. A holder may lack the
+// takeInTx takes the key, and then waits until the record has no holder and no grace period runs. A holder may lack the
 // key, in lease mode or if its connection has ended. No further claim can become one meanwhile.
-func (s *store) takeInTx(ctx context.Context, tx pgx.Tx, take, key, record string, wait bool) error {
+func (s *store) takeInTx(ctx context.Context, d *sqlstore.Driver, tx pgx.Tx, take, key, record string, wait bool) error {
 	var held, sees bool
 	// This mode prepares nothing, so a pooler has nothing to lose.
 	if err := tx.QueryRow(ctx, `SELECT `+take+seesLeases, pgx.QueryExecModeExec, key, s.leasesTable.Load()).Scan(&held, &sees); err != nil {
 		return classifyInTx(ctx, err)
 	}
-	for polls := 0; held; polls++ {
-		// The Locker's connections are the second choice, because waiting transactions may have filled a pooler.
+	if !held {
+		return distlock.ErrLocked
+	}
+	// The Locker's connections are the second choice, because waiting transactions may have filled a pooler.
+	read := func(conn *pgx.Conn) ([]txView, error) {
+		return query(ctx, conn, scanTxView, readTxView, []byte(sqlstore.MarkerKey(s.config)), []byte(record))
+	}
+	for polls := 0; ; polls++ {
 		var (
-			reply leases.Reply
-			err   error
+			view txView
+			err  error
 		)
 		if !sees {
-			reply, err = s.Read(ctx, []string{record})
-		} else if reply, err = asReply(query(ctx, tx.Conn(), pgx.RowToStructByPos[timedRecord], readLeases, [][]byte{[]byte(record)})); err != nil {
-			err = classifyInTx(ctx, err)
+			err = s.use(ctx, true, func(conn *pgx.Conn) (err error) { view, err = first(read(conn)); return err })
+		} else if view, err = first(read(tx.Conn())); err != nil {
+			return classifyInTx(ctx, err)
 		}
-		if err != nil || len(reply.Records) == 0 {
-			return err
+		if err == nil && view.held {
+			err = distlock.ErrLocked
+		} else if err == nil && d.Check != nil {
+			err = d.Check(ctx, view.Evidence)
 		}
-		line, err := leases.Claimants(reply.Records[0], reply.Now)
-		if err != nil || !slices.ContainsFunc(line, func(c driver.Claimant) bool { return c.Held }) {
+		if !wait || !errors.Is(err, distlock.ErrLocked) && !errors.Is(err, distlock.ErrUnavailable) {
 			return err
-		} else if !wait {
-			break
 		}
 		select {
 		case <-time.After(failure.Backoff(polls, sqlstore.LongestPoll)):
@@ -125,7 +131,24 @@ func (s *store) takeInTx(ctx context.Context, tx pgx.Tx, take, key, record strin
 			return ctx.Err()
 		}
 	}
-	return distlock.ErrLocked
+}
+
+const readTxView = `SELECT ` + evidence + `, (SELECT value FROM distlock_leases WHERE key = $2::bytea)`
+
+// A txView is what a transaction must know before it goes ahead.
+type txView struct {
+	driver.Evidence
+	held bool
+}
+
+func scanTxView(row pgx.CollectableRow) (view txView, _ error) {
+	var marker, value []byte
+	if err := row.Scan(&view.Epoch, &marker, &view.Position, &view.Now, &value); err != nil {
+		return view, err
+	}
+	line, err := leases.Claimants(leases.Record{Value: string(value)}, view.Now)
+	view.Marker, view.held = string(marker), slices.ContainsFunc(line, func(c driver.Claimant) bool { return c.Held })
+	return view, err
 }
 
 // classifyInTx is like classify, except that the transaction's own errors, such as a deadlock, are not outages.

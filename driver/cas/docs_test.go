@@ -20,6 +20,6 @@ func TestStoreInTheDocsPassesTheSuiteFromAnotherModule(t *testing.T) {
 	suite := testserver.GoOutside(t, map[string]string{"store.go": blocks[0][1], "store_test.go": blocks[1][1]}, "test", "-race", "-vet=off", "-v")
 	suite.Env = append(suite.Env, "REDIS_ADDRESS="+address)
 	if output, err := suite.CombinedOutput(); err != nil || !strings.Contains(string(output), "--- PASS: TestConformance/Permits ") {
-		t.Fatalf("%v: %s", err, output)
+		t.Fatalf("%v: %s", err, regexp.MustCompile(`(?m)^.*(=== |--- PASS|--- SKIP|not promised).*\n`).ReplaceAll(output, nil))
 	}
 }

@@ -88,6 +88,9 @@ func Protect(ctx context.Context, store *lazy.Store, config driver.Config, peers
 		g.window = objectionWindow
 	}
 	g.life, g.end = context.WithCancel(context.Background())
+	if checker, ok := store.Driver.(Checker); ok {
+		checker.CheckWith(g.check)
+	}
 	guarded := &lazy.Store{Driver: g, Info: store.Info}
 	if guarded.Markers = nil; store.Tokens != nil {
 		guarded.Tokens = tokens{store.Tokens, g}

@@ -19,6 +19,7 @@ import (
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/driverkit/batch"
+	"github.com/distlock/distlock/internal/driverkit/escape"
 	"github.com/distlock/distlock/internal/driverkit/leases"
 	"github.com/distlock/distlock/internal/driverkit/quota"
 	"github.com/distlock/distlock/internal/driverkit/result"
@@ -31,6 +32,9 @@ const SetupTimeout = 10 * time.Second
 // A Server is what differs between the backends. All its errors are classified.
 type Server interface {
 	leases.Store
+	// These two are those of [driver.Markers].
+	Swap(ctx context.Context, shard, old, next string) (driver.Evidence, error)
+	Continues(earlier, later string) bool
 	LoadResult(ctx context.Context, key string) (driver.Result, error)
 	Save(ctx context.Context, kept driver.Result) error
 	Sweep(ctx context.Context) (time.Duration, error)
@@ -89,8 +93,11 @@ func (s Settings) Guarantees() driver.Guarantees {
 
 // A Driver serves one Locker.
 type Driver struct {
-	Server   Server
-	Records  *leases.Driver
+	Server  Server
+	Records *leases.Driver
+	// Check, unless it is nil, fails during a grace period.
+	Check func(context.Context, driver.Evidence) error
+
 	settings Settings
 	config   driver.Config
 
@@ -132,8 +139,18 @@ func New(
 func (d *Driver) Info() driver.Info {
 	guarantees := d.settings.Guarantees()
 	guarantees.Quiet = d.Records.Info().Guarantees.Quiet
-	return driver.Info{TTL: d.config.TTL, Guarantees: guarantees, Results: d, Tokens: d, Inspector: d}
+	return driver.Info{TTL: d.config.TTL, Guarantees: guarantees, Results: d, Tokens: d, Inspector: d, Markers: markers{d.Server}}
 }
+
+// MarkerKey is a stored format. It lies outside the keys of package leases, which have a slash there.
+func MarkerKey(config driver.Config) string { return escape.Segment(config.Prefix) + "#marker" }
+
+type markers struct{ Server }
+
+func (markers) Shards(context.Context) ([]string, error) { return []string{""}, nil }
+
+// CheckWith implements grace.Checker.
+func (d *Driver) CheckWith(check func(context.Context, driver.Evidence) error) { d.Check = check }
 
 // Renew renews the entries. Meanwhile it sends one request on each connection that has a companion lock.
 func (d *Driver) Renew(ctx context.Context, claims []driver.Claim) []driver.Renewal {

@@ -44,6 +44,8 @@ type claim struct {
 	// deadline is the entry's, as last confirmed. The store keeps the entry until expires at least.
 	deadline int64
 	expires  time.Time
+	asked    time.Time // when the request that confirmed it was sent
+	evidence driver.Evidence
 	planned  int64 // the latest deadline that was sent, so that a late edit never replaces a newer one
 
 	blocked    bool
@@ -95,13 +97,14 @@ func (c *claim) TryTurn(ctx context.Context, wait, blocked bool) (_ driver.Statu
 
 // tryWithoutRequestLocked accepts a hold that was handed over, or postpones a join.
 //
-// A handed hold lasts as long as the entry that the claim itself has written durably. The deadline
-// shows that the notice is about that entry, and not about one that has expired since.
+// A handed hold lasts as long as the entry that the claim itself has written. The deadline
+// shows that the notice is about that entry, and not about one that has expired since. A crash ends
+// the subscription, so the evidence of an entry that was confirmed since is not from before a crash.
 func (c *claim) tryWithoutRequestLocked(wait bool) (_ driver.Status, answered bool) {
 	d, offer := c.driver, c.offer
 	c.offer = Notice{}
 	if offer.Sequence != 0 && offer.Deadline == c.deadline && c.tombstoneUntil == 0 && !c.wasBlocked &&
-		time.Until(c.expires) > d.config.TTL/2 {
+		!c.asked.Before(d.subscribedAt) && time.Until(c.expires) > d.config.TTL/2 {
 		c.handedUntil = math.MaxInt64
 		return c.holdLocked(offer.Sequence), true
 	}
@@ -115,10 +118,10 @@ func (c *claim) tryWithoutRequestLocked(wait bool) (_ driver.Status, answered bo
 func (c *claim) holdLocked(sequence int64) driver.Status {
 	c.waits, c.granted = false, true
 	if c.mode.Shared {
-		return driver.Status{Held: true, Expires: c.expires}
+		return driver.Status{Held: true, Expires: c.expires, Evidence: c.evidence}
 	}
 	c.sequence = sequence
-	return driver.Status{Held: true, Expires: c.expires, Sequence: sequence, Recheck: sequenceDelay}
+	return driver.Status{Held: true, Expires: c.expires, Sequence: sequence, Recheck: sequenceDelay, Evidence: c.evidence}
 }
 
 func (c *claim) Release(ctx context.Context) error {

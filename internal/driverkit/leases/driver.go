@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/driverkit/batch"
@@ -35,10 +36,11 @@ type Driver struct {
 	end   context.CancelFunc
 	tasks tasks.Group
 
-	mu         sync.Mutex // guards the fields below, and every claim and step
-	claims     map[string]*claim
-	subscribed bool
-	polling    bool
+	mu           sync.Mutex // guards the fields below, and every claim and step
+	claims       map[string]*claim
+	subscribed   bool
+	subscribedAt time.Time
+	polling      bool
 }
 
 // New returns a driver that keeps locks in store, once the store has answered.

@@ -129,15 +129,16 @@ func (q queue) blocks(mode driver.Mode) (bool, error) {
 // A snapshot is a record, and the store's time when it was current. It is never changed.
 type snapshot struct {
 	queue
-	record Record
-	now    int64
-	waited time.Duration // see Reply
-	err    error         // the record cannot be decoded
+	record   Record
+	now      int64
+	waited   time.Duration // see Reply
+	evidence driver.Evidence
+	err      error // the record cannot be decoded
 }
 
 func newSnapshot(key string, record Record, reply Reply) *snapshot {
 	q, err := decode(key, record.Value)
-	return &snapshot{queue: q, record: record, now: reply.Now.UnixMicro(), waited: reply.Waited, err: err}
+	return &snapshot{queue: q, record: record, now: reply.Now.UnixMicro(), waited: reply.Waited, evidence: reply.Evidence, err: err}
 }
 
 // hasExpired reports whether an edit should remove an entry, or the record itself.

@@ -131,7 +131,7 @@ func (d *Driver) finishLocked(p part, after *snapshot, sent time.Time) {
 	if present {
 		own := after.entries[place]
 		// The store began after sent, and its clock was then at most a tick past the reading.
-		c.deadline = own.Deadline
+		c.deadline, c.asked, c.evidence = own.Deadline, sent, after.evidence
 		c.expires = sent.Add(min(after.waited+left(own)-tick, d.config.TTL))
 	}
 	switch {

@@ -11,6 +11,8 @@ import (
 	"fmt"
 	"slices"
 	"time"
+
+	"github.com/distlock/distlock/driver"
 )
 
 // A Store keeps records. Its methods are called from several goroutines, with at most 128 keys, and
@@ -42,6 +44,8 @@ type Reply struct {
 	Now time.Time
 	// Waited, if known, is for how long the store had been working on the request by Now.
 	Waited time.Duration
+	// Evidence, from a store that can forget, answers an edit that tries. See [driver.Markers].
+	Evidence driver.Evidence
 	// Next is the cursor of List's next page, or empty after the last page.
 	Next string
 }

@@ -3,6 +3,7 @@ package leases
 import (
 	"maps"
 	"slices"
+	"time"
 
 	"github.com/distlock/distlock/internal/failure"
 )
@@ -36,7 +37,7 @@ func (d *Driver) deliver(notice Notice) []*claim {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if notice.ID == "" { // any claim may have missed its turn
-		d.subscribed = true
+		d.subscribed, d.subscribedAt = true, time.Now()
 		return slices.Collect(maps.Values(d.claims))
 	}
 	c := d.claims[notice.ID]

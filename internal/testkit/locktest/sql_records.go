@@ -112,7 +112,7 @@ func SQLRecords(t *testing.T, url string, admin *sql.DB, keyColumn string) {
 		}
 	})
 	t.Run("DroppedTableIsCreatedAgain", func(t *testing.T) {
-		locker := Open(t, url+"&ttl=2s")
+		locker := Open(t, url+"&ttl=2s&prefix=dropped")
 		lease := Lock(t, locker, "dropped")
 		exec(`DROP TABLE distlock_leases`)
 		Lost(t, lease, 2*time.Second)
