@@ -50,12 +50,13 @@ func (s *store) Take(a sqlstore.Attempt) string {
 			AND position(decode('%x', 'hex') IN value) <> position(decode('0a', 'hex') IN value))`, a.Record, a.Match))
 	}
 	conditions = append(conditions, calls("pg_try_advisory_xact_lock", a.Lock)...)
-	switch {
-	case a.Permits > 0:
-		conditions = append(conditions, noForeign+`key = {key})`)
-	case a.Shared: // a backend that has a lock gets it again ahead of the queue, so a reader looks at the queue itself
-		conditions = append(conditions, noForeign+`(key = {key} AND NOT granted AND mode <> 'ShareLock'
-			OR objsubid = 2 AND mode = 'ShareLock' AND (classid::int, objid::int) = (`+permitPair+`)))`)
+	if a.Permits > 0 {
+		conditions = append(conditions, noForeign+`key = {key} AND granted)`)
+	} else if a.Shared {
+		conditions = append(conditions, noForeign+`objsubid = 2 AND mode = 'ShareLock' AND (classid::int, objid::int) = (`+permitPair+`))`)
+	}
+	if a.Joins { // a backend that has a lock gets it again ahead of the queue
+		conditions = append(conditions, noForeign+`key = {key} AND NOT granted)`)
 	}
 	// The session's locks come last, so that no error can follow them.
 	taken := `coalesce(pg_sequence_last_value('distlock_tokens'), 0)`

@@ -60,7 +60,7 @@ func contend(t *testing.T, programs []string, url string, kinds int) {
 		running sync.WaitGroup
 		stops   []func() error
 	)
-	t.Cleanup(running.Wait)
+	t.Cleanup(func() { running.Wait(); t.Log("holds by release and kind:", counts) })
 	for release, program := range programs {
 		var complaints strings.Builder
 		command := exec.CommandContext(t.Context(), program, url, fmt.Sprint(kinds))

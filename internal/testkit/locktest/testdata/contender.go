@@ -38,6 +38,7 @@ func main() {
 			locks := []func(context.Context) (*distlock.Lease, error){rw.Lock, rw.RLock, permits.Lock}
 			kinds, _ := strconv.Atoi(os.Args[2])
 			for ctx.Err() == nil {
+				time.Sleep(rand.N(50 * time.Millisecond)) // other work
 				kind := rand.N(kinds)
 				waiting, cancel := context.WithTimeout(ctx, rand.N(300*time.Millisecond)) // some give up
 				lease, err := locks[kind](waiting)
