@@ -16,13 +16,12 @@ import (
 	"github.com/distlock/distlock/internal/driverkit/joint"
 	"github.com/distlock/distlock/internal/driverkit/lazy"
 	"github.com/distlock/distlock/internal/driverkit/lockurl"
+	"github.com/distlock/distlock/internal/driverkit/result"
 	"github.com/distlock/distlock/internal/failure"
 	"github.com/distlock/distlock/internal/memo"
 )
 
 const (
-	// storeIDKey is the key of the result that tells a store from every other. It is a stored format.
-	storeIDKey = "distlock.store-id"
 	// lastLevelTimeout bounds the levelling of a move's tokens during Close.
 	lastLevelTimeout = 2 * time.Second
 )
@@ -134,7 +133,7 @@ func takenInReverse(ctx context.Context, sides []*Locker) (bool, error) {
 		// Two modes of one SQL server share their results, and differ in what they keep.
 		ids[i] = fmt.Sprint(side.Guarantees().SurvivesReconnect)
 		if side.Guarantees().ResultBytes > 0 {
-			id, err := memo.KeyOf(side.Mutex, storeIDKey, asInternal).Once(ctx, math.MaxInt64, func(context.Context) ([]byte, error) { return []byte(claimid.New()), nil })
+			id, err := memo.KeyOf(side.Mutex, result.StoreIDKey, asInternal).Once(ctx, math.MaxInt64, func(context.Context) ([]byte, error) { return []byte(claimid.New()), nil })
 			if err != nil {
 				return false, fmt.Errorf("%s: %w", sideNames[i], err)
 			}

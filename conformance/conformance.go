@@ -40,6 +40,9 @@ type Harness struct {
 	Stored func(ctx context.Context, prefix string) (int, error)
 	// Drop removes a held lock from the store, as an operator would. The lock has no waiters.
 	Drop func(ctx context.Context, prefix, name string) error
+	// Forget removes all that the store keeps for a prefix, as if it had come back empty. The marker
+	// of the grace period must not outlast a hold. Forget is nil for a backend with no driver.Markers.
+	Forget func(ctx context.Context, prefix string) error
 }
 
 // A property is one clause of the contract.
@@ -81,7 +84,7 @@ var stages = [][]property{
 	{
 		mutualExclusion, deadlockFreedom, ownerOnlyRelease, renewal, toldFirst, fencing, nothingLeftBehind, fairAndQuiet,
 		promptAndHonest, cleanEnd, names, readers, permits, severalNames, leadership, results, inspection, service, declared,
-		contention,
+		contention, gracePeriod,
 	},
 	{raisedTokens}, // alone, because a store may have one counter for all prefixes
 }

@@ -23,6 +23,10 @@ type claim struct {
 	held    bool
 	lastTry time.Time
 	tries   int
+	// queued is the answer to the latest try, with the time from which a hold would count. An offer rests on it.
+	queued driver.Status
+	// resubscribed means that an offer may come from another server than the one that answered.
+	resubscribed atomic.Bool
 	// offer is the sequence with which a release has handed the lock to this claim, or 0.
 	offer     atomic.Int64
 	announced int64 // an offer whose wake-up has not come yet; the subscriber's mutex guards it
@@ -50,9 +54,10 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	}
 	c.lastTry = time.Now()
 	c.tries++
+	c.queued = driver.Status{}
 	c.sent.Add(1)
 	c.unanswered.Add(1)
-	op := &operation{claim: c, kind: try, wait: wait}
+	op, confirmation := &operation{claim: c, kind: try, wait: wait}, s.confirm()
 	if err := s.run(ctx, op); err != nil {
 		if errors.Is(err, batch.ErrNotSent) {
 			c.sent.Add(-1)
@@ -64,23 +69,35 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 		}
 		return driver.Status{}, err
 	}
+	from, err := confirmation.validFrom(ctx, op.sent)
+	if err != nil {
+		return driver.Status{}, err
+	}
+	c.queued = driver.Status{Expires: from.Add(s.config.TTL), Evidence: op.evidence}
 	if op.result <= 0 {
 		return driver.Status{Recheck: time.Duration(-op.result) * time.Millisecond}, nil
 	}
-	c.held = true
-	return driver.Status{Held: true, Sequence: op.result, Expires: op.sent.Add(s.config.TTL)}, nil
+	return c.grant(op.result), nil
+}
+
+func (c *claim) grant(sequence int64) driver.Status {
+	status := c.queued
+	c.held, status.Held, status.Sequence = true, true, sequence
+	if !c.store.layout.clustered && !c.mode.Shared {
+		status.Evidence.Position = sequence
+	}
+	return status
 }
 
 // takeOffer accepts a hold that came with a wake-up. Such a hold lasts as long as the claim's place
 // would have. After a second try it is not known which place that was, so the server is asked.
-// It is also asked if replicas must acknowledge the hold, or a lock delay may be running.
+// It is also asked if replicas must acknowledge the hold.
 func (c *claim) takeOffer() (driver.Status, bool) {
 	s, sequence := c.store, c.offer.Swap(0)
-	if sequence == 0 || c.tries != 1 || c.held || s.replicas > 0 || s.lockDelay > 0 || time.Since(c.lastTry) > s.config.TTL/3 {
+	if sequence == 0 || c.tries != 1 || c.held || s.replicas > 0 || c.resubscribed.Load() || time.Until(c.queued.Expires) < s.config.TTL*2/3 {
 		return driver.Status{}, false
 	}
-	c.held = true
-	return driver.Status{Held: true, Sequence: sequence, Expires: c.lastTry.Add(s.config.TTL)}, true
+	return c.grant(sequence), true
 }
 
 // recordOutcome updates the counters after a try has ended with err.

@@ -13,6 +13,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/fence/redisfence"
 	"github.com/distlock/distlock/internal/driverkit/redisslot"
+	"github.com/distlock/distlock/internal/grace"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 	"github.com/distlock/distlock/internal/timing"
@@ -21,7 +22,7 @@ import (
 
 func newLocker(t *testing.T, client redis.UniversalClient, options ...distlock.Option) *distlock.Locker {
 	t.Helper()
-	locker := locktest.Succeeds(redislock.New(t.Context(), client, options...))(t)
+	locker := locktest.Succeeds(redislock.New(t.Context(), client, append(options, grace.KnownNew)...))(t)
 	t.Cleanup(func() { _ = locker.Close() })
 	return locker
 }
@@ -158,7 +159,7 @@ func TestScriptsFormatTheirOwnNumbers(t *testing.T) {
 func TestRuinedCounterHeals(t *testing.T) {
 	t.Parallel()
 	server := testserver.Redis(t)
-	ctx, client, locker := t.Context(), testserver.RedisClient(t, server), locktest.Open(t, "redis://"+server.Address)
+	ctx, client, locker := t.Context(), testserver.RedisClient(t, server), locktest.Open(t, "redis://"+server.Address+"?lock_delay=0s")
 	now := time.Now().Add(-time.Minute).UnixMicro()
 	for ruined, least := range map[string]int64{"1.7e+15": now, "8.5e+15": 8.5e15, "text": now, "inf": now, "nan": now} {
 		locktest.Must(t, client.Set(ctx, "distlock:%{0}:sequence", ruined, 0).Err())

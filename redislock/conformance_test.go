@@ -51,7 +51,7 @@ func TestTopologyUserWithoutChannels(t *testing.T) {
 
 func addUser(t *testing.T, admin *redis.Client, more string) {
 	t.Helper()
-	rules := "on >" + locktest.Secret + " ~t* ~distlock:* +@connection +@scripting +@read +@write -@dangerous +time " + more
+	rules := "on >" + locktest.Secret + " ~t* ~distlock:* +@connection +@scripting +@read +@write -@dangerous +time +info " + more
 	locktest.Must(t, admin.ACLSetUser(t.Context(), "app", strings.Fields(rules)...).Err())
 }
 

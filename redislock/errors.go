@@ -14,10 +14,9 @@ import (
 )
 
 var (
-	errIsCluster    = errors.New("this Redis spreads its keys over slots: use redis+cluster:// or a redis.ClusterClient; for a sharded database behind a proxy, see docs/redis.md")
-	errNoWait       = errors.New("replicas needs the WAIT command: grant +wait, or leave replicas out if the server lacks it")
-	errClusterDelay = errors.New("lock_delay does not work in a Cluster: leave it out and use replicas=1, or use redis+quorum://")
-	errIsReplica    = replyError("READONLY this Redis is a replica: give the primary's address, or use redis+sentinel://")
+	errIsCluster = errors.New("this Redis spreads its keys over slots: use redis+cluster:// or a redis.ClusterClient; for a sharded database behind a proxy, see docs/redis.md")
+	errNoWait    = errors.New("replicas needs the WAIT command: grant +wait, or leave replicas out if the server lacks it")
+	errIsReplica = replyError("READONLY this Redis is a replica: give the primary's address, or use redis+sentinel://")
 )
 
 // The error table. Each entry is the start of a reply. A reply that is not
@@ -27,8 +26,8 @@ var (
 	outages = []string{
 		// It is starting, busy, or out of room.
 		"LOADING", "BUSY ", "OOM", "MISCONF", "max number of clients", "Script killed",
-		// It has lost holds, or may have. These come from our own scripts.
-		"DELAYED", "NOTHELD",
+		// It has lost a hold. This comes from our own script.
+		"NOTHELD",
 		// It is not the primary, or lacks replicas.
 		"READONLY", "MASTERDOWN", "REDIRECT", "UNBLOCKED", "NOREPLICAS", waitOnReplica,
 		// The Cluster is down, or the slot is moving.
@@ -40,8 +39,8 @@ var (
 		cure    string
 	}{
 		{[]string{"NOAUTH", "WRONGPASS", "AUTH", "invalid password"}, "check the user and password, as in redis://USER:PASSWORD@HOST"},
-		{[]string{"NOPERM", "The user executing the script", "ACL failure"}, "the user needs +@connection +@scripting +@read +@write +time, " +
-			"the keys under the prefix, +wait for replicas, +info for lock_delay, and +cluster|slots in a Cluster; for a Sentinel's user, see docs/redis.md"},
+		{[]string{"NOPERM", "The user executing the script", "ACL failure"}, "the user needs +@connection +@scripting +@read +@write +time +info, " +
+			"the keys under the prefix, +wait for replicas, and +cluster|slots in a Cluster; for a Sentinel's user, see docs/redis.md"},
 		{[]string{"DB index is out of range"}, "check the database number in the URL's path"},
 	}
 )

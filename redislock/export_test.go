@@ -6,5 +6,5 @@ import "github.com/distlock/distlock"
 func UseSlotKeys(locker *distlock.Locker) {
 	s := locker.Driver().(*store)
 	s.layout.clustered, s.layout.mirrored = true, false
-	s.steps, s.renewals = claimScripts(false, 0)
+	s.scripts = newScripts(s.layout, false)
 }

@@ -22,9 +22,13 @@ func TestStoredFormat(t *testing.T) {
 	locktest.Claims(t, harness.Redis(url, client).Claims, "job", 2)
 
 	keys := slices.Sorted(slices.Values(client.Keys(ctx, "*").Val()))
-	if want := []string{"distlock:%{0}:queue:distlock:job", "distlock:%{0}:sequence", "distlock:%{0}:waiters:distlock:job", "distlock:job"}; !slices.Equal(keys, want) {
+	if want := []string{"distlock:%{0}:holds", "distlock:%{0}:queue:distlock:job", "distlock:%{0}:sequence", "distlock:%{0}:waiters:distlock:job", "distlock:job"}; !slices.Equal(keys, want) {
 		t.Fatalf("the keys are %q", keys)
 	}
+	record := client.HGetAll(ctx, keys[0]).Val()
+	locktest.Matches(t, []string{record[""], record["distlock:job"]},
+		`\{"epoch":"[0-9a-f]{40}:0{40}:[0-9a-f]{40}","count":1,"since":\d{13},"until":\d{13},"uses":\[\{"ttl":30000,"until":\d{13}\}\]\}`, `\d{13}:[0-9a-f]{32}`)
+	keys = keys[1:]
 	claim := `[0-9a-f]{32}:dl1x:[0-9a-f]{16}:` + harness.ExclusivePattern
 	if value := client.Get(ctx, "distlock:job").Val(); !regexp.MustCompile(fmt.Sprintf("^%s:%d$", claim, lease.Token()/64)).MatchString(value) || !strings.Contains(value, `"billing"`) {
 		t.Errorf("the hold is %q", value)
@@ -48,7 +52,7 @@ func TestStoredFormatOfSharersAndResults(t *testing.T) {
 	ctx, client := t.Context(), testserver.RedisClient(t, server)
 	locktest.StoreOneOfEach(t, locktest.Open(t, "redis://"+server.Address), func() {
 		locktest.Matches(t, slices.Sorted(slices.Values(client.Keys(ctx, "*").Val())),
-			`distlock:%\{0\}:sequence`, `distlock:%\{0\}:sharers:distlock:permit`, `distlock:%\{0\}:sharers:distlock:reader`,
+			`distlock:%\{0\}:holds`, `distlock:%\{0\}:sequence`, `distlock:%\{0\}:sharers:distlock:permit`, `distlock:%\{0\}:sharers:distlock:reader`,
 			`distlock:%\{\}:once:running`, `distlock:%\{\}:result:done/1`, `distlock:permit`, `distlock:reader`)
 		locktest.Matches(t, []string{client.Get(ctx, "distlock:permit").Val(), client.Get(ctx, "distlock:reader").Val(), client.Get(ctx, "distlock:%{}:result:done/1").Val()},
 			`dl1s3`, `dl1s`, `\d{19}=value`)

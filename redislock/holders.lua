@@ -14,12 +14,13 @@ local function isShared(holder)
 end
 
 -- Returns the hold's value, or false if there is none. It removes the sharers that have expired.
+-- A hold that was evicted counts as another library's until its holder releases it, or it would have expired.
 local function currentHolder()
   local holder = redis.pcall('GET', hold)
   if isShared(holder) then
     redis.call('ZREMRANGEBYSCORE', sharers, '-inf', integer(milliseconds() - 1))
   end
-  return holder
+  return holder or wasEvicted(hold) and 'evicted' or false
 end
 
 local function holds(holder)
@@ -38,6 +39,7 @@ local function expireWithSharers()
   else
     redis.call('DEL', hold)
   end
+  recordHold(hold, tonumber(last) or 0, '')
   return last ~= nil
 end
 

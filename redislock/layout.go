@@ -40,6 +40,9 @@ type keys struct {
 	hold, sharers, queue, waiters, tombstone, counter string
 }
 
+// record returns the key of the record of holds. record.lua derives it likewise.
+func (k keys) record() string { return strings.TrimSuffix(k.counter, "sequence") + "holds" }
+
 // appendMirrors adds the keys that hold's sharers and counter would have in a Cluster, if the
 // layout is mirrored. A client with that layout sends one operation in each run of a script.
 func (l layout) appendMirrors(keys []any, hold string) []any {

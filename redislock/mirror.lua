@@ -19,6 +19,7 @@ function expireWithSharers()
   for _, key in ipairs({hold, sharers, oldSharers}) do
     redis.call('PEXPIREAT', key, integer(last)) -- 0 deletes the key
   end
+  recordHold(hold, last, '')
   return last > 0
 end
 

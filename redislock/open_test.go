@@ -86,17 +86,6 @@ func TestValkeySchemesMeanTheSame(t *testing.T) {
 	_ = locktest.OpenFails(t, "valkey+cluster://"+secure+"?"+certs.Params(), "valkeys+cluster://")
 }
 
-func TestEvictionIsReported(t *testing.T) {
-	server := testserver.Redis(t)
-	for policy, evicts := range map[string]bool{"noeviction": false, "volatile-lru": true, "allkeys-lru": true} {
-		locktest.Must(t, testserver.RedisClient(t, server).ConfigSet(t.Context(), "maxmemory-policy", policy).Err())
-		var log locktest.Log
-		if locktest.Open(t, "redis://"+server.Address, log.Option()); log.Has("evict") != evicts {
-			t.Errorf("%s: warned is %t", policy, !evicts)
-		}
-	}
-}
-
 func TestNewLeavesTheClientAsItIs(t *testing.T) {
 	server := testserver.Redis(t)
 	client, other := testserver.RedisClient(t, server), locktest.Open(t, "redis://"+server.Address)

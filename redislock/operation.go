@@ -3,6 +3,8 @@ package redislock
 import (
 	"strconv"
 	"time"
+
+	"github.com/distlock/distlock/driver"
 )
 
 type kind uint8
@@ -24,9 +26,10 @@ type operation struct {
 	node  node
 	index int // of a renewal among the claims that Renew was given
 
-	sent   time.Time
-	result int64
-	err    error
+	sent     time.Time
+	result   int64
+	evidence driver.Evidence // of a try
+	err      error
 }
 
 // step is the operation's argument to steps.lua.

@@ -21,7 +21,7 @@ func (s *store) preflight(ctx context.Context) error {
 	if s.cluster != nil {
 		keys = keys[:1]
 	}
-	if err := s.client.Eval(ctx, renewScript.source, keys, 0, "none").Err(); err != nil {
+	if err := s.client.Eval(ctx, renewScript.source, keys, 0, key, "none").Err(); err != nil {
 		return err
 	}
 	primary, _, err := s.primary(ctx, key)
@@ -52,6 +52,9 @@ func (s *store) preflight(ctx context.Context) error {
 	} else if !isRefusal(err) {
 		return err
 	}
+	if s.layout.clustered && !s.config.NoGracePeriod {
+		s.markers.findShards(ctx, primary)
+	}
 	// One shard that hangs must not keep the Locker from the others.
 	ctx, cancel := context.WithTimeout(ctx, s.config.Timeout)
 	defer cancel()
@@ -72,8 +75,7 @@ func (s *store) onConnect(ctx context.Context, conn *redis.Conn) error {
 func (s *store) checkServer(ctx context.Context, node redis.Cmdable) error {
 	info, err := node.Info(ctx).Result()
 	if isRefusal(err) && !hasPrefix(err, "NOAUTH") {
-		s.logOnce(ctx, slog.LevelWarn, "distlock: cannot read INFO, so it is not known whether Redis may evict locks", "error", err)
-		return nil
+		return nil // the grace period refuses such a server, unless it is off
 	} else if err != nil {
 		return err
 	}
@@ -83,8 +85,8 @@ func (s *store) checkServer(ctx context.Context, node redis.Cmdable) error {
 		return value
 	}
 	if field("role") == "slave" {
-		if s.cluster != nil {
-			return nil // the client asks replicas for the topology
+		if s.cluster != nil || field("cluster_enabled") == "1" {
+			return nil // the client asks replicas for the topology, and a plain client is redirected
 		}
 		return errIsReplica
 	}
@@ -93,16 +95,11 @@ func (s *store) checkServer(ctx context.Context, node redis.Cmdable) error {
 			return err
 		}
 	}
-	if policy := field("maxmemory_policy"); policy != "" && policy != "noeviction" {
-		s.logOnce(ctx, slog.LevelWarn, "distlock: Redis may evict a lock that is held; set maxmemory-policy to noeviction", "policy", policy)
-	}
-	if s.replicas == 0 && s.lockDelay == 0 {
-		s.logOnce(ctx, slog.LevelInfo, "distlock: no replica acknowledgement is awaited, so a failover may drop a lock that is held; if Redis has replicas, set replicas=1")
-	} else if connected, err := strconv.Atoi(field("connected_slaves")); err == nil && connected < s.replicas {
+	if connected, err := strconv.Atoi(field("connected_slaves")); err == nil && connected < s.replicas {
 		s.logOnce(ctx, slog.LevelWarn, "distlock: no lock is granted while Redis has fewer replicas than must acknowledge it; add some, or lower replicas", "connected", connected, "replicas", s.replicas)
 	}
 	if field("aof_enabled") == "0" {
-		s.logOnce(ctx, slog.LevelInfo, "distlock: a restart of Redis drops the locks that are held, and results; set appendonly to yes")
+		s.logOnce(ctx, slog.LevelInfo, "distlock: a restart of Redis drops the stored results; set appendonly to yes")
 	}
 	return nil
 }

@@ -22,6 +22,7 @@ local function occupy(claim, life)
     drawSequence()
   end
   redis.call('SET', hold, claim .. suffix, 'PX', life)
+  recordHold(hold, milliseconds() + life, claim:sub(1, 32))
   return claim
 end
 

@@ -12,6 +12,7 @@ import (
 	"github.com/distlock/distlock/internal/driverkit/joint"
 	"github.com/distlock/distlock/internal/driverkit/lazy"
 	"github.com/distlock/distlock/internal/driverkit/lockurl"
+	"github.com/distlock/distlock/internal/grace"
 )
 
 // openQuorum opens each host as a single server. One that is down is connected when it is back.
@@ -22,12 +23,13 @@ func openQuorum(ctx context.Context, target driver.URL, config driver.Config) (d
 		return nil, errors.New("a quorum needs three or more different servers: write redis+quorum://HOST1,HOST2,HOST3")
 	}
 	var addressOfRun sync.Map
+	peers := new(grace.Peers)
 	var members []*joint.Member
 	for _, address := range addresses {
 		open := func(ctx context.Context) (driver.Driver, error) {
 			server := target
 			server.Hosts, server.Params = []string{address}, maps.Clone(target.Params)
-			return openStore(ctx, server, (*redisURL).single, &store{config: config, lockDelay: config.TTL, identify: func(runID string) error {
+			return openStore(ctx, server, (*redisURL).single, &store{config: config, identify: func(runID string) error {
 				if other, _ := addressOfRun.LoadOrStore(runID, address); runID != "" && other != address {
 					return replyError(fmt.Sprintf("this is the same server as %s: give servers that are independent of each other", other))
 				}
@@ -45,7 +47,7 @@ func openQuorum(ctx context.Context, target driver.URL, config driver.Config) (d
 			if err != nil {
 				return nil, err
 			}
-			return &lazy.Store{Driver: server, Info: server.Info()}, nil
+			return grace.Protect(ctx, &lazy.Store{Driver: server, Info: server.Info()}, config, peers)
 		})})
 	}
 	return joint.NewQuorum(ctx, members, config)

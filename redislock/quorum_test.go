@@ -23,16 +23,15 @@ func startQuorum(t *testing.T) []*testserver.Server {
 	return []*testserver.Server{testserver.Redis(t), testserver.Redis(t), testserver.Redis(t)}
 }
 
-// The suite's servers have only just started, so a lock delay would hold back its first locks.
 func TestQuorumConformance(t *testing.T) {
-	conformance.Run(t, harness.Quorum(t, startQuorum(t), "lock_delay=0s"))
+	conformance.Run(t, harness.Quorum(t, startQuorum(t), ""))
 }
 
 func TestTopologyQuorumWithAServerDown(t *testing.T) {
 	servers := startQuorum(t)
 	servers[0].Kill()
 	suite := harness.Quorum(t, servers[1:], "")
-	suite.URL = harness.Quorum(t, servers, "lock_delay=0s").URL
+	suite.URL = harness.Quorum(t, servers, "").URL
 	conformance.Run(t, suite)
 }
 

@@ -5,6 +5,7 @@ local function leave(holder, held)
     holder = (not held or expireWithSharers()) and holder
   elseif held then
     redis.call('DEL', hold)
+    recordHold(hold, 0)
     holder = false
   end
   if (not holder or isShared(holder)) and redis.call('EXISTS', queue) == 1 then
@@ -18,6 +19,10 @@ local function release(tombstoneTTL)
   local held = holds(holder)
   if not held then
     local id = value:sub(1, 32)
+    if (redis.call('HGET', record, hold) or ''):sub(-32) == id then -- it was evicted or deleted
+      recordHold(hold, 0)
+      holder = holder ~= 'evicted' and holder
+    end
     local rank = redis.call('ZRANK', queue, id)
     if rank then
       dequeue(id)

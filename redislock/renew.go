@@ -9,7 +9,7 @@ import (
 
 func (s *store) Renew(ctx context.Context, claims []driver.Claim) []driver.Renewal {
 	results := make([]driver.Renewal, len(claims))
-	byNode := map[string][]*operation{}
+	byNode, confirmation := map[string][]*operation{}, s.confirm()
 	for i, c := range claims {
 		results[i].Err = driver.ErrUnavailable
 		if primary, address, err := s.primary(ctx, c.(*claim).hold); err == nil {
@@ -22,6 +22,9 @@ func (s *store) Renew(ctx context.Context, claims []driver.Claim) []driver.Renew
 	for _, due := range byNode {
 		expected += len(due)
 		s.tasks.Go(func() {
+			if s.layout.clustered {
+				_, _ = s.markers.shardOf(ctx, due[0].node) // a slot may have moved to a node whose marker is not watched yet
+			}
 			for ops := range slices.Chunk(due, batchLimit) {
 				if ctx.Err() == nil {
 					s.send(ctx, ops[0].node, ops)
@@ -38,11 +41,13 @@ func (s *store) Renew(ctx context.Context, claims []driver.Claim) []driver.Renew
 		case ops := <-answered:
 			expected -= len(ops)
 			for _, op := range ops {
-				result := driver.Renewal{Expires: op.sent.Add(s.config.TTL), Err: op.err}
-				if op.err == nil && op.result == 0 {
-					result.Err = driver.ErrLost
+				from, err := op.sent, op.err
+				if err == nil && op.result == 0 {
+					err = driver.ErrLost
+				} else if err == nil {
+					from, err = confirmation.validFrom(ctx, op.sent)
 				}
-				results[op.index] = result
+				results[op.index] = driver.Renewal{Expires: from.Add(s.config.TTL), Err: err}
 			}
 		}
 	}

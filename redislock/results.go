@@ -40,10 +40,11 @@ func (s *store) Load(ctx context.Context, key string) ([]byte, error) {
 }
 
 func (s *store) LoadResult(ctx context.Context, key string) (driver.Result, error) {
+	mustLast := key != result.StoreIDKey // a move can do without that, and is the way off a server that evicts
 	key = s.layout.result(key)
 	stored, err := onPrimary(ctx, s, key, func(primary node) ([]byte, error) {
 		// A plain GET could be answered by a replica, or by the client's own cache.
-		stored, err := primary.Eval(ctx, loadScript.source, []string{key}).Text()
+		stored, err := primary.Eval(ctx, loadScript.source, []string{key}, mustLast).Text()
 		if errors.Is(err, redis.Nil) {
 			return nil, nil
 		}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/redis/go-redis/v9"
@@ -84,16 +85,34 @@ func (s *store) send(ctx context.Context, to node, ops []*operation) {
 			s.roundTrip(ctx, to, []*operation{op}, true) // one forbidden key fails the whole run, so each operation is sent alone
 		}
 		s.reloadTopology(ctx, op.err)
-		// The cluster client follows a redirection, but cannot send WAIT after it.
-		if s.cluster != nil && hasPrefix(op.err, "MOVED", "ASK") && !s.needsReplicas(op) {
+	}
+	if s.cluster != nil {
+		s.followRedirections(ctx, failedWith(ops, "MOVED", "ASK"))
+	}
+}
+
+// followRedirections sends ops again. The cluster client can follow a redirection, but cannot send further commands to the same node.
+func (s *store) followRedirections(ctx context.Context, ops []*operation) {
+	reload := sync.OnceValue(func() error { _, err := s.primaries(ctx); return err })
+	for _, op := range ops {
+		if !s.needsReplicas(op) && !s.needsMarker(op) {
 			s.roundTrip(ctx, s.client, []*operation{op}, true)
+		} else if hasPrefix(op.err, "MOVED") && reload() == nil {
+			if primary, _, err := s.primary(ctx, op.claim.hold); err == nil {
+				s.roundTrip(ctx, primary, []*operation{op}, true)
+			}
 		}
 	}
 }
 
-func failedWith(ops []*operation, reply string) (failed []*operation) {
+// needsMarker reports whether a read of the marker must follow op, because a script cannot reach another slot.
+func (s *store) needsMarker(op *operation) bool {
+	return op.kind == try && s.layout.clustered && !s.config.NoGracePeriod
+}
+
+func failedWith(ops []*operation, replies ...string) (failed []*operation) {
 	for _, op := range ops {
-		if hasPrefix(op.err, reply) {
+		if hasPrefix(op.err, replies...) {
 			failed = append(failed, op)
 		}
 	}
@@ -117,7 +136,7 @@ func (s *store) enoughReplicas(acknowledged *redis.IntCmd) error {
 	return err
 }
 
-// roundTrip sends ops once, followed by WAIT if it is needed, and gives each its result.
+// roundTrip sends ops once, followed by a read of the marker and WAIT if they are needed, and gives each its result.
 func (s *store) roundTrip(ctx context.Context, to node, ops []*operation, withSource bool) {
 	// In a Cluster a script's keys must share a slot. On a single server, fewer runs cost less.
 	perRun := runLimit
@@ -129,6 +148,15 @@ func (s *store) roundTrip(ctx context.Context, to node, ops []*operation, withSo
 		commands = append(commands, s.newRun(ctx, part, withSource))
 	}
 	runs := commands
+	var marker *redis.SliceCmd
+	var shard string
+	var shardErr error
+	if slices.ContainsFunc(ops, s.needsMarker) {
+		if shard, shardErr = s.markers.shardOf(ctx, to); shardErr == nil {
+			marker = s.markers.newSwap(ctx, shard, "", "", withSource)
+			commands = append(commands, marker)
+		}
+	}
 	var acknowledged *redis.IntCmd
 	if slices.ContainsFunc(ops, s.needsReplicas) {
 		acknowledged = s.newWait(ctx)
@@ -144,9 +172,14 @@ func (s *store) roundTrip(ctx context.Context, to node, ops []*operation, withSo
 		_, _ = pipeline.Exec(ctx)
 	}
 	for _, run := range runs {
-		run.(scriptRun).storeResults(sent)
+		run.(scriptRun).storeResults(sent, &s.markers)
 	}
 	for _, op := range ops {
+		if op.err == nil && s.needsMarker(op) {
+			if op.err = shardErr; marker != nil {
+				op.evidence, _ = s.markers.read(shard, marker) // without evidence, the core asks again
+			}
+		}
 		if op.err == nil && op.result > 0 && s.needsReplicas(op) {
 			op.err = s.enoughReplicas(acknowledged)
 		}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/driverkit/result"
 )
 
@@ -21,7 +22,7 @@ func (scriptRun) NoRetry() bool { return true }
 
 func (s *store) newRun(ctx context.Context, ops []*operation, withSource bool) scriptRun {
 	ttl := result.Milliseconds(s.config.TTL) // rounded up, so that the server's TTL is not shorter than the Locker's
-	chosen := s.steps
+	chosen := s.scripts.steps
 	arguments := make([]any, 3, 6+7*len(ops))
 	if ops[0].kind == renewal {
 		for _, op := range ops {
@@ -30,8 +31,8 @@ func (s *store) newRun(ctx context.Context, ops []*operation, withSource bool) s
 			}
 		}
 		arguments = s.layout.appendMirrors(arguments, ops[0].claim.hold)
-		chosen, arguments[2] = s.renewals, len(arguments)-3
-		arguments = append(arguments, ttl)
+		chosen, arguments[2] = s.scripts.renewals, len(arguments)-3
+		arguments = append(arguments, ttl, ops[0].claim.record())
 		for _, op := range ops {
 			arguments = append(arguments, &op.claim.value)
 		}
@@ -48,9 +49,7 @@ func (s *store) newRun(ctx context.Context, ops []*operation, withSource bool) s
 			arguments = append(arguments, &op.claim.value, op.step())
 		}
 	}
-	if arguments[0], arguments[1] = "evalsha", chosen.hash; withSource {
-		arguments[0], arguments[1] = "eval", chosen.source
-	}
+	arguments[0], arguments[1] = chosen.call(withSource)
 	if s.cluster != nil {
 		arguments[3] = *arguments[3].(*string) // the cluster client routes by the first key, and does not follow pointers
 	}
@@ -58,14 +57,18 @@ func (s *store) newRun(ctx context.Context, ops []*operation, withSource bool) s
 }
 
 // storeResults gives each operation its result.
-func (run scriptRun) storeResults(sent time.Time) {
+func (run scriptRun) storeResults(sent time.Time, m *markers) {
+	var evidence driver.Evidence
+	if run.Err() == nil {
+		evidence = m.ofSteps(run.Val()[len(run.ops):])
+	}
 	for i, op := range run.ops {
 		if op.sent, op.result, op.err = sent, 0, run.Err(); op.err != nil {
 			continue
 		}
 		switch answer := run.Val()[i].(type) {
 		case int64:
-			op.result = answer
+			op.result, op.evidence = answer, evidence
 		case string:
 			op.err = replyError(answer)
 		default:

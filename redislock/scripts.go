@@ -4,40 +4,46 @@ import (
 	"embed"
 	"fmt"
 	"slices"
-	"time"
 
 	"github.com/redis/go-redis/v9"
-
-	"github.com/distlock/distlock/internal/driverkit/result"
 )
 
 //go:embed *.lua
 var luaFiles embed.FS
 
 var (
-	renewScript   = newScript("", "sequence", "holders", "renew")
-	inspectScript = newScript("", "sequence", "holders", "inspect")
-	loadScript    = newScript("", "load")
+	renewScript   = newScript("", "sequence", "info", "record", "holders", "renew")
+	inspectScript = newScript("", "sequence", "info", "record", "holders", "inspect")
+	loadScript    = newScript("", "info", "load")
 	saveScript    = newScript("", "save")
 )
 
-// claimScripts returns the script for tries, releases and raises, and the one for renewals.
-func claimScripts(mirrored bool, lockDelay time.Duration) (steps, renewals script) {
-	files, prelude, renewals := []string{"sequence", "holders", "queue", "try", "release"}, "", renewScript
-	if mirrored {
+// scripts are those that depend on the layout. steps is for tries, releases and raises.
+type scripts struct{ steps, renewals, marker script }
+
+func newScripts(l layout, watched bool) scripts {
+	prelude := fmt.Sprintf("local clustered, watched = %t, %t\n", l.clustered, watched && !l.clustered)
+	all := scripts{renewals: renewScript, marker: newScript(prelude, "sequence", "info", "record", "marker")}
+	files := []string{"sequence", "info", "record", "holders", "queue", "try", "release"}
+	if l.mirrored {
 		files = append(files, "mirror")
-		renewals = newScript("", append(files, "renew")...)
+		all.renewals = newScript("", append(files, "renew")...)
+	} else {
+		files = slices.Insert(files, 3, "uncontended")
 	}
-	if lockDelay > 0 {
-		files, prelude = append(files, "delay"), fmt.Sprintf("local lockDelay = %d\n", result.Milliseconds(lockDelay))
-	}
-	if !mirrored && lockDelay == 0 {
-		files = slices.Insert(files, 1, "uncontended")
-	}
-	return newScript(prelude, append(files, "steps")...), renewals
+	all.steps = newScript(prelude, append(files, "steps")...)
+	return all
 }
 
 type script struct{ source, hash string }
+
+// call returns the start of the command that runs the script.
+func (s script) call(withSource bool) (command, text string) {
+	if withSource {
+		return "eval", s.source
+	}
+	return "evalsha", s.hash
+}
 
 // newScript joins Lua files. The last must leave its answer in the variable results, for replica_check.lua to return.
 func newScript(prelude string, files ...string) script {

@@ -26,10 +26,19 @@ type primaryFinder struct {
 	clients   map[string]*redis.SentinelClient
 	primary   *dialer.Set // the connections to the current primary
 
-	mu      sync.Mutex // guards the fields below
-	current string     // the primary of the newest epoch
-	epoch   int
-	source  string // the Sentinel that named it
+	mu        sync.Mutex // guards the fields below
+	current   string     // the primary of the newest epoch
+	epoch     int
+	source    string        // the Sentinel that named it
+	changes   int           // of current
+	confirmed *confirmation // the latest, unless it failed
+}
+
+// A sentinelView is what one Sentinel says.
+type sentinelView struct {
+	primary   string
+	failing   bool // the Sentinels agree that the primary is down, or are replacing it
+	sentinels int  // how many there are
 }
 
 func (a *redisURL) sentinel(s *store) error {
@@ -47,6 +56,7 @@ func (a *redisURL) sentinel(s *store) error {
 	control := s.conns
 	s.conns = dialer.New(control.Dial)
 	finder := &primaryFinder{master: master, addresses: lockurl.Addresses(a.Hosts, "26379"), clients: map[string]*redis.SentinelClient{}, primary: s.conns}
+	s.finder, s.markers.overlap = finder, sentinelLag
 	if err := a.attachServer(s, master, "/"+database, finder.dialPrimary); err != nil {
 		return err
 	}
@@ -73,25 +83,26 @@ func (a *redisURL) sentinel(s *store) error {
 	return nil
 }
 
-// ask returns the newest primary that any Sentinel has named, this one included.
-// It drops the connections to a former primary, which may still be taking writes.
-func (f *primaryFinder) ask(ctx context.Context, sentinel string) (string, error) {
+// ask returns a Sentinel's view. If that is the newest, it drops the connections to a former primary, which may still be taking writes.
+func (f *primaryFinder) ask(ctx context.Context, sentinel string) (view sentinelView, _ error) {
 	// During a failover, SENTINEL MASTER has the new epoch but the old address, so the address is asked for separately.
 	state := f.clients[sentinel].Master(ctx, f.master)
 	if hasPrefix(state.Err(), "No such master") {
-		return "", errUnknownMaster
+		return view, errUnknownMaster
 	} else if state.Err() != nil {
-		return "", state.Err()
+		return view, state.Err()
 	}
 	where := f.clients[sentinel].GetMasterAddrByName(ctx, f.master)
 	if where.Err() != nil {
-		return "", where.Err()
+		return view, where.Err()
 	}
 	epoch, err := strconv.Atoi(state.Val()["config-epoch"])
 	if err != nil || len(where.Val()) != 2 {
-		return "", errUnknownMaster
+		return view, errUnknownMaster
 	}
-	primary := net.JoinHostPort(where.Val()[0], where.Val()[1])
+	primary, flags := net.JoinHostPort(where.Val()[0], where.Val()[1]), state.Val()["flags"]
+	others, _ := strconv.Atoi(state.Val()["num-other-sentinels"])
+	view = sentinelView{primary: primary, failing: strings.Contains(flags, "o_down") || strings.Contains(flags, "failover_in_progress"), sentinels: others + 1}
 
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -100,18 +111,21 @@ func (f *primaryFinder) ask(ctx context.Context, sentinel string) (string, error
 	if epoch >= f.epoch || sentinel == f.source {
 		if primary != f.current {
 			f.primary.Drop()
+			f.changes++
 		}
 		f.current, f.epoch, f.source = primary, epoch, sentinel
 	}
-	return f.current, nil
+	return view, nil
 }
 
 func (f *primaryFinder) dialPrimary(dial dialer.Func) dialer.Func {
 	return func(ctx context.Context, network, _ string) (net.Conn, error) {
-		primary, err := tasks.First(ctx, f.addresses, f.ask)
-		if err != nil {
+		if _, err := tasks.First(ctx, f.addresses, f.ask); err != nil {
 			return nil, err
 		}
+		f.mu.Lock()
+		primary := f.current
+		f.mu.Unlock()
 		conn, err := dial(ctx, network, primary)
 		f.mu.Lock()
 		defer f.mu.Unlock()

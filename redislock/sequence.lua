@@ -19,9 +19,11 @@ end
 
 local sequence, suffix -- every name that this run grants gets the same sequence
 
+-- Returns the time, to save its caller a command.
 local function drawSequence()
   -- The clock is the counter's floor, so it still rises if the data was lost.
-  local floor = milliseconds() * 1000
+  local now = milliseconds()
+  local floor = now * 1000
   sequence = redis.pcall('INCR', counter)
   if type(sequence) ~= 'number' then
     sequence, floor = 0, math.max(floor, readCounter(counter) + 1)
@@ -31,5 +33,6 @@ local function drawSequence()
     redis.call('SET', counter, integer(floor))
   end
   suffix = string.format(':%d', sequence)
+  return now
 end
 

@@ -51,7 +51,7 @@ func TestFailoverDropsNoLockThatReplicasAcknowledged(t *testing.T) {
 	primary.Kill()
 	locktest.Must(t, promoted.ReplicaOf(ctx, "NO", "ONE").Err())
 
-	successor := locktest.Open(t, "redis://"+replica.Address)
+	successor := locktest.Open(t, "redis://"+replica.Address+"?lock_delay=0s")
 	locktest.Refused(t, successor, "acknowledged")
 	if token := locktest.Cycle(t, successor, "unreplicated"); token <= dropped.Token() {
 		t.Errorf("token %d came after %d", token, dropped.Token())
@@ -91,7 +91,7 @@ func FuzzStoredValues(f *testing.F) {
 		f.Add(value)
 	}
 	server := testserver.Redis(f)
-	client, locker := testserver.RedisClient(f, server), locktest.Open(f, "redis://"+server.Address)
+	client, locker := testserver.RedisClient(f, server), locktest.Open(f, "redis://"+server.Address+"?lock_delay=0s")
 	living := regexp.MustCompile(`^\d{13,}:`)
 	f.Fuzz(func(t *testing.T, value string) {
 		ctx := t.Context()

@@ -1,17 +1,14 @@
 package redislock
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"sync"
-	"time"
 
 	"github.com/redis/go-redis/v9"
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/driverkit/dialer"
-	"github.com/distlock/distlock/internal/driverkit/inspectonly"
 	"github.com/distlock/distlock/internal/driverkit/lazy"
 	"github.com/distlock/distlock/internal/driverkit/ownermeta"
 	"github.com/distlock/distlock/internal/driverkit/result"
@@ -23,8 +20,6 @@ type store struct {
 	config   driver.Config
 	client   redis.UniversalClient
 	replicas int
-	// lockDelay is how long a server grants nothing after it may have lost holds.
-	lockDelay time.Duration
 	// identify, if set, is given the run ID of the server behind each new connection, and may refuse it.
 	identify func(runID string) error
 
@@ -33,15 +28,17 @@ type store struct {
 	conns       *dialer.Set
 	inline      *redis.Client // sends unbatched requests, which are cancelled by dropping inlineConns; nil in a Cluster
 	inlineConns *dialer.Set
+	finder      *primaryFinder // nil without Sentinels
 
-	cluster         clusterClient // nil unless client is a ClusterClient
-	layout          layout
-	steps, renewals script
-	metadata        ownermeta.Writer
-	subscriber      subscriber
-	tasks           tasks.Group
-	logged          sync.Map // the messages that logOnce has written
-	nodes           sync.Map // address to *batch.Batcher[*operation]
+	cluster    clusterClient // nil unless client is a ClusterClient
+	layout     layout
+	scripts    scripts
+	markers    markers
+	metadata   ownermeta.Writer
+	subscriber subscriber
+	tasks      tasks.Group
+	logged     sync.Map // the messages that logOnce has written
+	nodes      sync.Map // address to *batch.Batcher[*operation]
 }
 
 type clusterClient interface {
@@ -53,6 +50,7 @@ type clusterClient interface {
 // connect finishes setting up the store, and closes it if that fails.
 func (s *store) connect(ctx context.Context) (_ driver.Driver, err error) {
 	s.cluster, _ = s.client.(clusterClient)
+	s.markers.store = s
 	s.metadata = ownermeta.NewWriter(s.config.Owner)
 	subscription := s.client.Subscribe(context.Background())
 	s.subscriber.subscription = subscription
@@ -74,8 +72,8 @@ func (s *store) connect(ctx context.Context) (_ driver.Driver, err error) {
 		if err := s.preflight(ctx); err != nil {
 			return struct{}{}, s.classifyAtOpen(err)
 		}
-		s.steps, s.renewals = claimScripts(s.layout.mirrored, s.lockDelay)
-		return struct{}{}, cmp.Or(s.startLockDelay(ctx), s.listen(ctx, subscription))
+		s.scripts = newScripts(s.layout, !s.config.NoGracePeriod)
+		return struct{}{}, s.listen(ctx, subscription)
 	})
 	return s, err
 }
@@ -86,24 +84,10 @@ func (s *store) applySettings() error {
 			s.replicas = int(count)
 		}
 	}
-	if s.config.LockDelay > 0 || s.config.NoGracePeriod {
-		s.lockDelay = s.config.LockDelay
-	}
 	if s.replicas < 0 {
 		return fmt.Errorf("WithReplicas(%d): give 0 or more", s.replicas)
 	}
 	return nil
-}
-
-// startLockDelay proves that the delay can be kept, and starts one that is due before the first Lock has to.
-func (s *store) startLockDelay(ctx context.Context) error {
-	if s.lockDelay == 0 || inspectonly.Requested(s.config) {
-		return nil
-	} else if s.layout.clustered {
-		return errClusterDelay
-	}
-	_, err := s.Raise(ctx, 0, nil)
-	return err
 }
 
 func guarantees(quiet bool) driver.Guarantees {
@@ -116,7 +100,7 @@ func guarantees(quiet bool) driver.Guarantees {
 func (s *store) Info() driver.Info {
 	return driver.Info{
 		TTL: s.config.TTL, Guarantees: guarantees(s.subscriber.listener != noListener),
-		Results: s, Inspector: s, Tokens: s, MaxSequence: maxSequence, Sharded: s.layout.clustered,
+		Results: s, Inspector: s, Tokens: s, Markers: &s.markers, MaxSequence: maxSequence, Sharded: s.layout.clustered,
 	}
 }
 

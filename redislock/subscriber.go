@@ -85,7 +85,7 @@ func (w *subscriber) dispatch(subscription *redis.PubSub, pingInterval time.Dura
 		if message, ok := event.(*redis.Message); !ok {
 			// The subscription is new, so any claim may have missed a message.
 			for _, c := range w.claims {
-				c.offer.Store(0)
+				c.resubscribed.Store(true)
 				c.listener.Wake()
 			}
 		} else if id, offer, isOffer := strings.Cut(message.Payload, ":"); w.claims[id] != nil {

@@ -62,9 +62,10 @@ func TestSwitchoverBehindOneName(t *testing.T) {
 	former, next := testserver.Redis(t), testserver.Redis(t)
 	var name hostName
 	name.target.Store(former)
-	const ttl = 5 * time.Minute // no heartbeat comes in time to hide a lost wakeup
+	const ttl = 5 * time.Minute            // no heartbeat comes in time to hide a lost wakeup
+	undelayed := distlock.WithLockDelay(0) // the two servers share no data
 	direct := locktest.Open(t, "redis://"+next.Address)
-	before := name.open(t, distlock.WithTTL(ttl))
+	before := name.open(t, distlock.WithTTL(ttl), undelayed)
 	oldToken := locktest.Lock(t, before, "released since").Token()
 	remember(t, before, "result", "old")
 	remember(t, direct, "result", "new")
@@ -111,11 +112,11 @@ func TestSwitchoverBehindOneName(t *testing.T) {
 	}
 	lockers := map[string]map[string]*distlock.Locker{}
 	for title := range cases {
-		own := newLocker(t, name.client(t), distlock.WithTTL(ttl))
-		lockers[title] = map[string]*distlock.Locker{"URL": name.open(t, distlock.WithTTL(ttl)), "OwnClient": own}
+		own := newLocker(t, name.client(t), distlock.WithTTL(ttl), undelayed)
+		lockers[title] = map[string]*distlock.Locker{"URL": name.open(t, distlock.WithTTL(ttl), undelayed), "OwnClient": own}
 		locktest.Cycle(t, lockers[title]["URL"], "opens the connections")
 	}
-	data, refusesStale := name.client(t), name.open(t)
+	data, refusesStale := name.client(t), name.open(t, undelayed)
 	locktest.Cycle(t, refusesStale, "opens the connections")
 	locktest.Must(t, redisfence.Do(t.Context(), data, "data", 1, "SET", "old").Err())
 
@@ -154,20 +155,17 @@ func TestHolderKeepsItsLockThroughASwitchover(t *testing.T) {
 		demote(t, former)
 		name.target.Store(next)
 		locktest.Lasts(t, lease, 3500*time.Millisecond)
-		locktest.Refused(t, locktest.Open(t, "redis://"+next.Address), "job")
+		locktest.Refused(t, locktest.Open(t, "redis://"+next.Address+"?lock_delay=0s"), "job")
 		locktest.Must(t, lease.Unlock(ctx))
 	})
 }
 
 func TestNewConnectionsAreChecked(t *testing.T) {
 	t.Parallel()
-	first, second := testserver.Redis(t), testserver.Redis(t, "--maxmemory-policy", "allkeys-lru", "--replica-read-only", "no")
-	var (
-		name hostName
-		log  locktest.Log
-	)
+	first, second := testserver.Redis(t), testserver.Redis(t, "--replica-read-only", "no")
+	var name hostName
 	name.target.Store(first)
-	locker := name.open(t, log.Option())
+	locker := name.open(t, distlock.WithLockDelay(0))
 	demote(t, first)
 	demote(t, second)
 	name.target.Store(second)
@@ -175,9 +173,7 @@ func TestNewConnectionsAreChecked(t *testing.T) {
 		t.Errorf("on a replica that takes writes: %v", err)
 	}
 	locktest.Must(t, testserver.RedisClient(t, second).ReplicaOf(t.Context(), "NO", "ONE").Err())
-	if locktest.Cycle(t, locker, "job"); !log.Has("evict") {
-		t.Error("no warning of the new server's eviction policy")
-	}
+	locktest.Cycle(t, locker, "job")
 }
 
 func TestTokensRiseAfterARestore(t *testing.T) {

@@ -31,7 +31,7 @@ end
 -- the milliseconds after which a waiter should try again, and 0 means that the lock is taken.
 -- The text "PERMITS n" means that the holders of a semaphore use another number of permits.
 local function try(wait)
-  if redis.call('EXISTS', hold, queue, tombstone) == 0 then
+  if redis.call('EXISTS', hold, queue, tombstone) == 0 and not wasEvicted(hold) then
     return grant(false)
   end
   local holder, first = currentHolder()

@@ -135,9 +135,6 @@ func (a *redisURL) cluster(s *store) error {
 	if database := strings.Trim(a.Path, "/"); database != "" && database != "0" {
 		return errors.New("only database 0 is supported in a Cluster: leave the path out")
 	}
-	if s.config.LockDelay != 0 {
-		return errClusterDelay
-	}
 	options, err := parseClientOptions(a.Params, redis.ParseClusterURL)
 	if err != nil {
 		return err

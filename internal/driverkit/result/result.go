@@ -71,3 +71,6 @@ func Unseal(stored []byte) (Sealed, error) {
 
 // Milliseconds rounds up.
 func Milliseconds(keep time.Duration) int64 { return (keep + time.Millisecond - 1).Milliseconds() }
+
+// StoreIDKey is the key of the result by which a move tells a store from every other. It is a stored format.
+const StoreIDKey = "distlock.store-id"

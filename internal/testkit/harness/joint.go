@@ -3,6 +3,7 @@ package harness
 import (
 	"context"
 	"errors"
+	"slices"
 	"testing"
 
 	"github.com/distlock/distlock/conformance"
@@ -49,6 +50,14 @@ func several(url string, stores ...conformance.Harness) conformance.Harness {
 			total, err = total+stored, errors.Join(err, failure)
 		}
 		return total, err
+	}
+	if !slices.ContainsFunc(stores, func(store conformance.Harness) bool { return store.Forget == nil }) {
+		all.Forget = func(ctx context.Context, prefix string) (err error) {
+			for _, store := range stores {
+				err = errors.Join(err, store.Forget(ctx, prefix))
+			}
+			return err
+		}
 	}
 	all.Drop = func(ctx context.Context, prefix, name string) error {
 		err := errNotHeld

@@ -41,10 +41,18 @@ func Redis(url string, client redis.UniversalClient, uncounted ...string) confor
 		},
 		Stored: func(ctx context.Context, prefix string) (int, error) {
 			keys, err := redisKeys(ctx, client, prefix+":*")
-			for _, part := range append([]string{"}:sequence", "}:started"}, uncounted...) { // at most one of those two in a slot
+			for _, part := range append([]string{"}:sequence", "}:holds"}, uncounted...) { // at most one of those two in a slot
 				keys = slices.DeleteFunc(keys, func(key string) bool { return strings.Contains(key, part) })
 			}
 			return len(keys), err
+		},
+		Forget: func(ctx context.Context, prefix string) error {
+			keys, err := redisKeys(ctx, client, prefix+":*")
+			slices.Sort(keys) // the records, with their markers, come first
+			for _, key := range keys {
+				err = errors.Join(err, client.Del(ctx, key).Err())
+			}
+			return err
 		},
 		Drop: func(ctx context.Context, prefix, name string) error {
 			deleted, err := client.Del(ctx, prefix+":"+name).Result()

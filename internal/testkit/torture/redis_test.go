@@ -2,6 +2,7 @@ package torture
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"os"
@@ -17,9 +18,6 @@ import (
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 )
-
-// Any of these can end in a failover or a restart.
-var redisWindows = []string{killServer, freezeServer, isolateServer}
 
 type redisNodes map[*testserver.Server]*redis.Client
 
@@ -49,7 +47,7 @@ func newRedisTopology(url string, client redis.UniversalClient, nodes redisNodes
 				return 0, err
 			}
 			for _, key := range keys {
-				if !strings.HasSuffix(key, "}:sequence") && !strings.HasSuffix(key, "}:started") && !strings.Contains(key, "}:withdrawn:") {
+				if !strings.HasSuffix(key, "}:sequence") && !strings.HasSuffix(key, "}:holds") && !strings.Contains(key, "}:withdrawn:") {
 					stored++
 				}
 			}
@@ -64,7 +62,7 @@ func redisSentinel(t *testing.T) topology {
 	ctx, nodes, sentinels := t.Context(), connectTo(t, group.Nodes), connectTo(t, group.Sentinels)
 	client := redis.NewFailoverClient(&redis.FailoverOptions{MasterName: testserver.SentinelMaster, SentinelAddrs: strings.Split(testserver.Hosts(group.Sentinels), ",")})
 	t.Cleanup(func() { _ = client.Close() })
-	on := newRedisTopology(group.URL()+"?replicas=1", client, nodes)
+	on := newRedisTopology(group.URL(), client, nodes)
 	on.direct = map[string]string{}
 	for _, node := range group.Nodes {
 		on.direct[node.PeerAddress] = node.Address
@@ -75,9 +73,9 @@ func redisSentinel(t *testing.T) topology {
 			return hasLine(sentinels[s].Info(ctx, "sentinel").Val(), "status=ok,address="+primaries[0].PeerAddress)
 		})
 	}
-	on.serverFaults = append(commonFaults(group.Nodes, func() *testserver.Server { return find(group.Nodes, nodes.says(ctx, "role:master")) }, redisWindows...),
+	on.serverFaults = append(commonFaults(group.Nodes, func() *testserver.Server { return find(group.Nodes, nodes.says(ctx, "role:master")) }),
 		func(*run) fault {
-			return fault{kind: "failover", target: "by a Sentinel", opensWindow: true, inject: func() func() {
+			return fault{kind: "failover", target: "by a Sentinel", inject: func() func() {
 				locktest.Eventually(t, "the failover starts", func() bool {
 					return sentinels[group.Sentinels[0]].Do(ctx, "sentinel", "failover", testserver.SentinelMaster).Err() == nil
 				})
@@ -89,33 +87,84 @@ func redisSentinel(t *testing.T) topology {
 					})
 				}
 			}}
+		},
+		nodes.flush(t, func(*run) *testserver.Server { return nodes.primaries(ctx, group.Nodes)[0] }),
+		func(*run) fault {
+			primary := nodes.primaries(ctx, group.Nodes)[0]
+			return fault{kind: "failover to a replica that is behind", target: primary.Address, inject: func() func() {
+				primary.Peers.Blackhole()
+				time.Sleep(on.TTL / 4)
+				primary.Kill()
+				locktest.Eventually(t, "a promotion", func() bool { return find(group.Nodes, nodes.says(ctx, "role:master")) != nil })
+				return func() { primary.Peers.Heal(); primary.Start(); primary.AwaitReady() }
+			}}
 		})
 	return on
 }
 
-// redisQuorum has no window: a server that comes back empty, or from a snapshot, waits out its lock delay.
-func redisQuorum(t *testing.T) topology {
-	servers := []*testserver.Server{testserver.Redis(t), testserver.Redis(t), testserver.Redis(t)}
-	ctx, nodes := t.Context(), connectTo(t, servers)
-	on := newRedisTopology("", nodes[servers[0]], nodes)
-	on.Harness = harness.Quorum(t, servers, "")
-	on.serverFaults = commonFaults(servers, func() *testserver.Server { return nil })
+func (n redisNodes) flush(t *testing.T, choose func(*run) *testserver.Server) func(*run) fault {
+	return func(r *run) fault {
+		victim := choose(r)
+		return fault{kind: "flush", target: victim.Address, inject: func() func() {
+			locktest.Must(t, n[victim].FlushAll(t.Context()).Err())
+			return func() {}
+		}}
+	}
+}
+
+// forgetting returns the faults in which one of servers, which have no log, loses holds.
+func (n redisNodes) forgetting(t *testing.T, servers []*testserver.Server, ttl time.Duration) []func(*run) fault {
+	ctx, choose := t.Context(), func(r *run) *testserver.Server { return servers[r.random.IntN(len(servers))] }
+	faults := []func(*run) fault{n.flush(t, choose)}
 	for _, from := range []string{"empty", "from a snapshot"} {
-		on.serverFaults = append(on.serverFaults, func(r *run) fault {
-			victim := servers[r.random.IntN(len(servers))]
+		faults = append(faults, func(r *run) fault {
+			victim := choose(r)
 			return fault{kind: "server restart " + from, target: victim.Address, inject: func() func() {
 				if from == "empty" {
-					dir := locktest.Succeeds(nodes[victim].ConfigGet(ctx, "dir").Result())(t)["dir"]
+					dir := locktest.Succeeds(n[victim].ConfigGet(ctx, "dir").Result())(t)["dir"]
 					locktest.Must(t, os.RemoveAll(filepath.Join(dir, "dump.rdb")))
 				} else {
-					locktest.Must(t, nodes[victim].Save(ctx).Err())
-					time.Sleep(on.TTL / 4) // so that the snapshot lacks the latest holds
+					locktest.Must(t, n[victim].Save(ctx).Err())
+					time.Sleep(ttl / 4) // so that the snapshot lacks the latest holds
 				}
 				victim.Restart()
 				return func() {}
 			}}
 		})
 	}
+	return faults
+}
+
+func redisAlone(t *testing.T) topology {
+	servers := []*testserver.Server{testserver.Redis(t, "--maxmemory", "4mb")}
+	ctx, nodes := t.Context(), connectTo(t, servers)
+	admin := nodes[servers[0]]
+	on := newRedisTopology("redis://"+servers[0].Address, admin, nodes)
+	on.serverFaults = append(commonFaults(servers, func() *testserver.Server { return nil }), nodes.forgetting(t, servers, on.TTL)...)
+	for _, policy := range []string{"volatile-ttl", "allkeys-random"} {
+		on.serverFaults = append(on.serverFaults, func(*run) fault {
+			return fault{kind: "eviction", target: policy, inject: func() func() {
+				locktest.Must(t, admin.ConfigSet(ctx, "maxmemory-policy", policy).Err())
+				var cache []string
+				for i := range 500 {
+					cache = append(cache, fmt.Sprint("cache:", i))
+					admin.Set(ctx, cache[i], strings.Repeat("x", 16<<10), time.Hour) // it may find the memory full
+				}
+				return func() {
+					locktest.Must(t, errors.Join(admin.Del(ctx, cache...).Err(), admin.ConfigSet(ctx, "maxmemory-policy", "noeviction").Err()))
+				}
+			}}
+		})
+	}
+	return on
+}
+
+func redisQuorum(t *testing.T) topology {
+	servers := []*testserver.Server{testserver.Redis(t), testserver.Redis(t), testserver.Redis(t)}
+	nodes := connectTo(t, servers)
+	on := newRedisTopology("", nodes[servers[0]], nodes)
+	on.Harness = harness.Quorum(t, servers, "")
+	on.serverFaults = append(commonFaults(servers, func() *testserver.Server { return nil }), nodes.forgetting(t, servers, on.TTL)...)
 	return on
 }
 
@@ -148,7 +197,8 @@ func redisCluster(t *testing.T) topology {
 			return !strings.Contains(view, "fail") && all(primaries, func(p *testserver.Server) bool { return hasLine(view, p.Address, "master") })
 		}) && len(shard()) == 2
 	}
-	on.serverFaults = append(commonFaults(servers, func() *testserver.Server { return shard()[0] }, redisWindows...),
+	on.serverFaults = append(commonFaults(servers, func() *testserver.Server { return shard()[0] }),
+		nodes.flush(t, func(*run) *testserver.Server { return shard()[0] }),
 		func(*run) fault {
 			replica := shard()[1]
 			// The primary stops its clients until the replica has caught up, so nothing may be lost.

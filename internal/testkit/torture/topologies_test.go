@@ -47,6 +47,7 @@ func newTopology(h conformance.Harness) topology {
 }
 
 var topologies = map[string]func(*testing.T) topology{
+	"redis-alone":       redisAlone,
 	"redis-sentinel":    redisSentinel,
 	"redis-cluster":     redisCluster,
 	"redis-quorum":      redisQuorum,
