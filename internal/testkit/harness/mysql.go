@@ -27,6 +27,10 @@ func MySQL(url string, db *sql.DB) conformance.Harness {
 				FROM distlock_leases WHERE INSTR(lock_key, ?) = 1`, prefix, prefix+"/").Scan(&stored)
 			return stored, err
 		},
+		forget: func(ctx context.Context, prefix string) error {
+			_, err := db.ExecContext(ctx, `DELETE FROM distlock_leases WHERE lock_key LIKE ? OR lock_key = ?`, prefix+"/%", prefix+"#marker")
+			return err
+		},
 		delete: func(ctx context.Context, prefix, name string) (int64, error) {
 			result, err := db.ExecContext(ctx, `DELETE FROM distlock_leases WHERE lock_key = ?`, recordKey(prefix, name))
 			if err != nil {

@@ -29,6 +29,10 @@ func Postgres(url string, pool *pgxpool.Pool) conformance.Harness {
 				prefix, []byte(prefix)).Scan(&stored)
 			return stored, err
 		},
+		forget: func(ctx context.Context, prefix string) error {
+			_, err := pool.Exec(ctx, `DELETE FROM distlock_leases WHERE position($1::bytea || '/' IN key) = 1 OR key = $1::bytea || '#marker'`, []byte(prefix))
+			return err
+		},
 		delete: func(ctx context.Context, prefix, name string) (int64, error) {
 			result, err := pool.Exec(ctx, `DELETE FROM distlock_leases WHERE key = $1`, recordKey(prefix, name))
 			if err == nil {

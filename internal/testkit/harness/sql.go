@@ -22,6 +22,7 @@ type sqlServer struct {
 	// record returns a nil value if there is no row. locked reports that someone has the companion lock.
 	record func(ctx context.Context, prefix, name string) (value []byte, locked bool, err error)
 	count  func(ctx context.Context, prefix string) (int, error)
+	forget func(ctx context.Context, prefix string) error
 	// delete deletes the row, and ends the connection of the companion lock.
 	delete func(ctx context.Context, prefix, name string) (rows int64, _ error)
 }
@@ -44,6 +45,7 @@ func (l sqlServer) harness(address string) conformance.Harness {
 			return claims, err
 		},
 		Stored: l.count,
+		Forget: l.forget,
 		Drop: func(ctx context.Context, prefix, name string) error {
 			deleted, err := l.delete(ctx, prefix, name)
 			if err == nil && deleted == 0 {
