@@ -37,8 +37,7 @@ type Claimant struct {
 	Permits int
 	// Foreign marks a client of another library.
 	Foreign bool
-	// OtherLocks counts the locks that [Locker.Break] would end too, because they share the
-	// connection or the file.
+	// OtherLocks counts the locks that [Locker.Break] would end too, because they share the file.
 	OtherLocks int
 
 	name   string

@@ -11,6 +11,7 @@ import (
 )
 
 func TestCapNeverDeadlocksAndWaitersGetTheirTurn(t *testing.T) {
+	t.Parallel()
 	url := testserver.PostgresURL(testserver.Postgres(t).Address)
 	inBothModes(t, url+"&max_locks=2&max_conns=2", func(t *testing.T, url string) { locktest.AtItsCap(t, locktest.Open(t, url)) })
 }
@@ -21,6 +22,7 @@ func TestFleet(t *testing.T) {
 }
 
 func TestFullLockTableCostsNoHolderItsLock(t *testing.T) {
+	t.Parallel()
 	server := testserver.Postgres(t, "max_connections=10", "max_locks_per_transaction=10")
 	admin := testserver.PostgresPool(t, server)
 	locker := locktest.Open(t, testserver.PostgresURL(server.Address)+"&max_locks=100000")

@@ -35,6 +35,7 @@ func shows(t *testing.T, admin *pgxpool.Pool, sql, pattern string) {
 }
 
 func TestStoredFormat(t *testing.T) {
+	t.Parallel()
 	server := testserver.Postgres(t)
 	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
 	const (

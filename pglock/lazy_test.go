@@ -15,6 +15,7 @@ import (
 )
 
 func TestLazyLocker(t *testing.T) {
+	t.Parallel()
 	server := testserver.Postgres(t)
 	admin, direct := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)+"&connect=lazy"
 	_ = locktest.OpenFails(t, direct+"&mode=lease&prefix=", "empty prefix")

@@ -19,6 +19,7 @@ import (
 )
 
 func TestOpenSaysWhatIsWrong(t *testing.T) {
+	t.Parallel()
 	server := testserver.PostgresPrimary(t)
 	admin := testserver.PostgresPool(t, server)
 	exec(t, admin, "CREATE ROLE app LOGIN PASSWORD 'another'")
@@ -62,6 +63,7 @@ func TestOpenSaysWhatIsWrong(t *testing.T) {
 }
 
 func TestURLsAsPeopleTypeThem(t *testing.T) {
+	t.Parallel()
 	server := testserver.Postgres(t)
 	exec(t, testserver.PostgresPool(t, server), `CREATE ROLE "o'neil" SUPERUSER LOGIN PASSWORD 'p@ss ''w\rd/'`)
 	host, port, _ := strings.Cut(server.Address, ":")
@@ -81,6 +83,7 @@ func TestURLsAsPeopleTypeThem(t *testing.T) {
 }
 
 func TestManyStartTogetherOnANewDatabase(t *testing.T) {
+	t.Parallel()
 	url := testserver.PostgresURL(testserver.Postgres(t).Address)
 	var starting sync.WaitGroup
 	for range 12 {
@@ -98,6 +101,7 @@ func TestManyStartTogetherOnANewDatabase(t *testing.T) {
 }
 
 func TestOpenLogsWhatWeakensTheGuarantees(t *testing.T) {
+	t.Parallel()
 	server := testserver.PostgresPrimary(t)
 	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
 	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "session", 5).Address)
@@ -125,6 +129,7 @@ func TestOpenLogsWhatWeakensTheGuarantees(t *testing.T) {
 
 // The pool's connections are too short-lived to hold a lock.
 func TestNewTakesNothingFromThePool(t *testing.T) {
+	t.Parallel()
 	server := testserver.Postgres(t)
 	url := testserver.PostgresURL(server.Address)
 	admin, other := testserver.PostgresPool(t, server), locktest.Open(t, url)

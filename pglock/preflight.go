@@ -52,10 +52,13 @@ func (s *store) preflight(ctx context.Context, conn *pgx.Conn) (server serverInf
 		return server, err
 	case server.pooled && s.advisory() && !s.sessionPooler:
 		return server, errPooler
+	case !s.hasLeft(server):
+		return server, nil
 	}
-	if _, err := conn.PgConn().Exec(ctx, requireOneSet).ReadAll(); err != nil || s.currentServer.Swap(server.start) == server.start {
+	if _, err := conn.PgConn().Exec(ctx, requireOneSet).ReadAll(); err != nil {
 		return server, err
 	}
+	s.currentServer.Store(server.start)
 	return server, s.logWeaknesses(ctx, conn, server)
 }
 

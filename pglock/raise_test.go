@@ -19,6 +19,7 @@ func tokensOf(locker *distlock.Locker) driver.Tokens { return locker.Driver().In
 
 // The raisers find a setval that pauses first, as a backend that loses the processor would.
 func TestRaisesDuringGrantsNeverLowerTokens(t *testing.T) {
+	t.Parallel()
 	server := testserver.Postgres(t)
 	direct := testserver.PostgresURL(server.Address)
 	exec(t, testserver.PostgresPool(t, server), `CREATE FUNCTION setval(regclass, bigint) RETURNS bigint LANGUAGE sql
@@ -46,6 +47,7 @@ func TestRaisesDuringGrantsNeverLowerTokens(t *testing.T) {
 }
 
 func TestRaiseTokens(t *testing.T) {
+	t.Parallel()
 	server := testserver.PostgresPrimary(t, "wal_writer_delay=10s")
 	admin, direct := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)+"&lock_delay=0s"
 	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 6).Address)

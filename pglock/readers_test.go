@@ -16,6 +16,7 @@ import (
 )
 
 func TestReadersAndPermits(t *testing.T) {
+	t.Parallel()
 	server := testserver.PostgresPrimary(t)
 	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
 	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 20).Address) + "&mode=row"

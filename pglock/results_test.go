@@ -10,6 +10,7 @@ import (
 )
 
 func TestResults(t *testing.T) {
+	t.Parallel()
 	server := testserver.PostgresPrimary(t, "synchronous_commit=off", "wal_writer_delay=10s")
 	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)+"&lock_delay=0s"
 

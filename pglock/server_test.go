@@ -15,6 +15,7 @@ import (
 )
 
 func TestRowModeLocksARowThatPlainSQLCanLockToo(t *testing.T) {
+	t.Parallel()
 	server := testserver.Postgres(t)
 	admin := testserver.PostgresPool(t, server)
 	locker := locktest.Open(t, testserver.PostgresURL(server.Address)+"&mode=row&prefix=")
@@ -32,6 +33,7 @@ func TestRowModeLocksARowThatPlainSQLCanLockToo(t *testing.T) {
 }
 
 func TestNamesWithOneKeyAreOneLock(t *testing.T) {
+	t.Parallel()
 	url := testserver.PostgresURL(testserver.Postgres(t).Address)
 	mapped := locktest.Open(t, url, pglock.WithKeys(func(name string) (int64, error) {
 		if name == "unknown" {
@@ -57,6 +59,7 @@ func TestNamesWithOneKeyAreOneLock(t *testing.T) {
 }
 
 func TestServersOwnTimeoutsEndNoHoldAndNoWait(t *testing.T) {
+	t.Parallel()
 	server := testserver.Postgres(t, "idle_session_timeout=500ms", "idle_in_transaction_session_timeout=500ms",
 		"statement_timeout=500ms", "lock_timeout=100ms", "default_transaction_isolation=serializable")
 	inBothModes(t, testserver.PostgresURL(server.Address), func(t *testing.T, url string) {
@@ -74,6 +77,7 @@ func TestServersOwnTimeoutsEndNoHoldAndNoWait(t *testing.T) {
 }
 
 func TestWaiterDoesNotDelayAnIndexBuild(t *testing.T) {
+	t.Parallel()
 	server := testserver.Postgres(t)
 	admin := testserver.PostgresPool(t, server)
 	exec(t, admin, "CREATE TABLE orders AS SELECT generate_series(1, 1000) AS id")
@@ -90,6 +94,7 @@ func TestWaiterDoesNotDelayAnIndexBuild(t *testing.T) {
 // Eight Lockers meet a transaction pooler with two server connections. Those in
 // advisory mode were told, wrongly, that it is in session mode.
 func TestSmallTransactionPoolNeverLetsTwoIn(t *testing.T) {
+	t.Parallel()
 	server := testserver.PostgresPrimary(t)
 	admin := testserver.PostgresPool(t, server)
 	url := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 2).Address)
@@ -106,6 +111,7 @@ func TestSmallTransactionPoolNeverLetsTwoIn(t *testing.T) {
 
 // PgBouncer 1.18 exits if a client hangs up on a request to cancel, as one that closes or exits would.
 func TestInterruptedQueriesSendNoRequestToCancel(t *testing.T) {
+	t.Parallel()
 	server := testserver.PostgresPrimary(t)
 	admin := testserver.PostgresPool(t, server)
 	url := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 20).Address) + "&mode=row"

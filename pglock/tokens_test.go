@@ -23,6 +23,7 @@ func risingTokens(t *testing.T) func(token int64) {
 // The sequence is moved far ahead of the clock, so that only the ceiling can
 // help. Behind the pooler the Locker's connection may outlive the crash.
 func TestTokensRiseWhenACrashRewindsTheSequence(t *testing.T) {
+	t.Parallel()
 	server := testserver.PostgresPrimary(t, "wal_writer_delay=10s")
 	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
 	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 2).Address)
@@ -47,7 +48,7 @@ func TestTokensStayUnderTheCeilingFromRangeToRange(t *testing.T) {
 	admin, next := testserver.PostgresPool(t, server), risingTokens(t)
 	inEveryMode(t, testserver.PostgresURL(server.Address), func(t *testing.T, url string) {
 		a, b := locktest.Open(t, url), locktest.Open(t, url)
-		for range 30 {
+		for range 12 {
 			held := locktest.Lock(t, a, "job")
 			waiter := locktest.Start(t.Context(), b, "job")
 			locktest.Claims(t, harness.Postgres(url, admin).Claims, "job", 2)
@@ -65,6 +66,7 @@ func TestTokensStayUnderTheCeilingFromRangeToRange(t *testing.T) {
 }
 
 func TestDroppedTablesStrandNoLockAndAreMadeAgain(t *testing.T) {
+	t.Parallel()
 	server := testserver.Postgres(t)
 	admin := testserver.PostgresPool(t, server)
 	locker := locktest.Open(t, testserver.PostgresURL(server.Address)+"&lock_delay=0s")

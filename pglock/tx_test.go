@@ -28,6 +28,7 @@ type txFixture struct {
 }
 
 func TestLockTx(t *testing.T) {
+	t.Parallel()
 	server := testserver.PostgresPrimary(t, "deadlock_timeout=100ms")
 	url, direct := testserver.PostgresURL(server.Address), testserver.PostgresPool(t, server)
 	pooler := testserver.PgBouncer(t, server, "transaction", 4)

@@ -114,7 +114,11 @@ func (c *claim) try(ctx context.Context, wait bool) (driver.Status, error) {
 		free := !contested
 		if c.lock.Key != "" {
 			// Contested means here that the multiplexed connection may have ended before the entry was written.
-			if free, err = c.takeCompanion(ctx, wait, unblocked || contested); err != nil {
+			free, err = c.takeCompanion(ctx, wait, unblocked || contested)
+			if !free && !wait && err == nil { // another Locker may have been in the middle of letting go
+				free, err = c.takeCompanion(ctx, wait, false)
+			}
+			if err != nil {
 				c.failures++
 				return driver.Status{}, err
 			}
