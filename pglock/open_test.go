@@ -148,7 +148,7 @@ func TestNewTakesNothingFromThePool(t *testing.T) {
 			t.Error("AfterConnect was not called")
 		}
 		for range 10 {
-			locktest.Must(t, locker.Do(t.Context(), "job", func(ctx context.Context) error {
+			locktest.Must(t, locker.Do(t.Context(), "job", func(context.Context) error {
 				locktest.Refused(t, other, "job")
 				return nil
 			}))

@@ -36,7 +36,7 @@ func (s *store) raiseOn(ctx context.Context, conn *pgx.Conn, above int64) (int64
 			s.recordToken(above)
 			return strconv.ParseInt(string(row[1]), 10, 64)
 		}
-		if _, _, err := s.reserveTokens(ctx, conn); err != nil {
+		if _, err := s.reserveTokens(ctx, conn); err != nil {
 			return 0, err
 		}
 	}

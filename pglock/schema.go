@@ -79,7 +79,7 @@ func (s *store) setUp(ctx context.Context, conn *pgx.Conn) (err error) {
 	if err := conn.QueryRow(ctx, readSetUp).Scan(&table, &found.compression); err != nil {
 		return err
 	}
-	if _, found.ceilingWriter, err = s.reserveTokens(ctx, conn); err == nil {
+	if found.ceilingWriter, err = s.reserveTokens(ctx, conn); err == nil {
 		s.leasesTable.Store(table)
 		data[setUpKey] = found
 	}

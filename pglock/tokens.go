@@ -42,26 +42,25 @@ func (s *store) recordToken(number int64) {
 	}
 }
 
-// reserveTokens returns the highest number that is safe to draw from the
-// sequence on conn, and the transaction that wrote it.
-func (s *store) reserveTokens(ctx context.Context, conn *pgx.Conn) (ceiling int64, writtenBy uint32, err error) {
+// reserveTokens makes sure that the ceiling is well above the sequence, and returns the transaction that wrote it.
+func (s *store) reserveTokens(ctx context.Context, conn *pgx.Conn) (writtenBy uint32, _ error) {
 	for reserved := false; ; reserved = true {
-		var drawn int64
+		var ceiling, drawn int64
 		highest := s.highest.Load()
 		err := conn.QueryRow(ctx, `SELECT `+liveCeiling()+`, coalesce((SELECT xmin FROM distlock_live), '0'), drawn
 			FROM nextval('distlock_tokens') AS drawn`).Scan(&ceiling, &writtenBy, &drawn)
 		switch {
 		case err != nil, drawn > highest && ceiling-drawn > tokenRange/2, reserved && ceiling > 0:
-			return ceiling, writtenBy, err
+			return writtenBy, err
 		case reserved: // a restore came in between
-			return 0, 0, errOutOfRange
+			return 0, errOutOfRange
 		}
 		script := strings.NewReplacer(
 			"{range}", fmt.Sprint(tokenRange), "{highest}", fmt.Sprint(highest), "{live_ceiling}", liveCeiling(),
 			"{new_stamp}", stamp("pg_current_xact_id()"), "{stamp_mask}", fmt.Sprint(stampMask()),
 		).Replace(reserveSQL)
 		if _, err := runExclusively(ctx, conn, script); err != nil {
-			return 0, 0, err
+			return 0, err
 		}
 	}
 }

@@ -197,9 +197,19 @@ func postgres(t *testing.T, mode string) topology {
 	on.healthy = func(ctx context.Context) bool {
 		return admin.QueryRow(ctx, "SELECT FROM pg_stat_replication WHERE sync_state = 'sync'").Scan() == nil
 	}
-	on.serverFaults = append(commonFaults(pair, func() *testserver.Server { return pair[0] }), func(*run) fault {
-		return fault{kind: "failover", target: pair[1].Address, inject: func() func() {
-			pair[0].Kill()
+	on.serverFaults = append(commonFaults(pair, func() *testserver.Server { return pair[0] }), func(r *run) fault {
+		lags := r.random.IntN(2) == 0
+		return fault{kind: map[bool]string{false: "failover", true: "failover to a lagging standby"}[lags], target: pair[1].Address, inject: func() func() {
+			if lags {
+				locktest.Succeeds(admin.Exec(t.Context(), "ALTER SYSTEM SET synchronous_standby_names = ''"))(t)
+				locktest.Succeeds(admin.Exec(t.Context(), "SELECT pg_reload_conf()"))(t)
+				pair[1].Kill()
+				time.Sleep(on.TTL / 2) // the writes that it misses
+			}
+			if pair[0].Kill(); lags {
+				pair[1].Start()
+				pair[1].AwaitReady()
+			}
 			pool := testserver.PostgresPool(t, pair[1])
 			defer pool.Close()
 			locktest.Succeeds(pool.Exec(t.Context(), "SELECT pg_promote()"))(t)
