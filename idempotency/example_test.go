@@ -26,9 +26,7 @@ func ExampleMiddleware() {
 		w.WriteHeader(http.StatusCreated)
 		fmt.Fprint(w, "order ", orders)
 	})
-	handler := idempotency.Middleware(locker, idempotency.WithKeepIf(func(status int, _ http.Header) bool {
-		return status != http.StatusTooManyRequests && status != http.StatusServiceUnavailable
-	}))(mux)
+	handler := idempotency.Middleware(locker)(mux)
 
 	for _, key := range []string{"8e03978e", "8e03978e", "40d5bc93"} {
 		request, response := httptest.NewRequest("POST", "/orders", nil), httptest.NewRecorder()

@@ -42,3 +42,20 @@ func (e headerEdits) applyTo(header http.Header) {
 		}
 	}
 }
+
+func (e headerEdits) adds(name string) bool {
+	return slices.ContainsFunc(e, func(edit string) bool {
+		edited, _, adds := strings.Cut(edit, "\n")
+		return adds && strings.EqualFold(edited, name)
+	})
+}
+
+// announceIn tells the server of the trailers that the handler did not declare.
+// It would otherwise send a short body with a Content-Length, and drop them.
+func (e headerEdits) announceIn(header http.Header) {
+	for _, edit := range e {
+		if name, _, _ := strings.Cut(edit, "\n"); strings.HasPrefix(name, http.TrailerPrefix) && header[name] == nil {
+			header[name] = nil
+		}
+	}
+}

@@ -23,13 +23,14 @@ import (
 // saveTimeout bounds how long a response is held back if the store renews locks but cannot save results.
 const saveTimeout = 10 * time.Second
 
-// errNotKept stops package once from storing a response that WithKeepIf has turned down.
+// errNotKept stops package once from storing a response that is turned down.
 var errNotKept = errors.New("the response is not to be kept")
 
 // Middleware guards the POST and PATCH requests that have an Idempotency-Key.
 // The first runs the handler, and a repeat gets the same status, headers and
-// body, errors included unless [WithKeepIf] leaves them out. A repeat gets 409 while
-// the first runs, and 422 if its method, path, query, body or credentials differ. A
+// body. That includes errors, except those that say that nothing was done; see [WithKeepIf].
+// A repeat gets 409 while the first runs, and 422 if its method, path, query, body or
+// caller differ; see [WithCaller]. A query, a form or JSON may be serialised anew, and a
 // multipart body may have a new boundary. If the store cannot be read, the answer
 // is 503 and the handler does not run.
 //
@@ -71,9 +72,9 @@ func (m *middleware) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		return
 	}
 	body, err := io.ReadAll(http.MaxBytesReader(w, cmp.Or[io.ReadCloser](r.Body, http.NoBody), m.requestBytes))
-	var upload string
+	var upload []byte
 	if err == nil {
-		upload, err = uploadFingerprint(r, body)
+		upload, err = uploadContent(r, body)
 	}
 	if tooLarge, ok := errors.AsType[*http.MaxBytesError](err); ok {
 		writeProblem(w, http.StatusRequestEntityTooLarge, fmt.Sprintf("A request with an Idempotency-Key may have a body of up to %d bytes.", tooLarge.Limit))
@@ -91,7 +92,7 @@ func withBody(ctx context.Context, r *http.Request, body []byte) *http.Request {
 	return r
 }
 
-func (m *middleware) serveOnce(w http.ResponseWriter, r *http.Request, key string, body []byte, upload string) {
+func (m *middleware) serveOnce(w http.ResponseWriter, r *http.Request, key string, body, upload []byte) {
 	entry := newEntry(key, m.caller(withBody(r.Context(), r, body)), r, body, upload)
 	ctx, cancel := context.WithCancel(context.WithValue(context.WithoutCancel(r.Context()), heldKey{}, key))
 	defer cancel()
@@ -104,7 +105,7 @@ func (m *middleware) serveOnce(w http.ResponseWriter, r *http.Request, key strin
 		first = newRecorder(w, limit)
 		m.handle(ctx, first, r, body)
 		response := first.finish()
-		if m.keepIf != nil && !m.keepIf(response.status, first.frozen) {
+		if !m.keeps(response, first.frozen) {
 			return nil, errNotKept
 		}
 		saving = time.AfterFunc(saveTimeout, cancel)
@@ -153,7 +154,7 @@ func (m *middleware) replay(ctx context.Context, w http.ResponseWriter, entry en
 	kept, err := entry.open(record)
 	switch {
 	case errors.Is(err, errOtherCaller):
-		writeProblem(w, http.StatusUnprocessableEntity, "This Idempotency-Key was used with other credentials. Repeat a request with the same credentials, and give a new request a new key.")
+		writeProblem(w, http.StatusUnprocessableEntity, "This Idempotency-Key was used with other credentials, or for another user, tenant or host name. Repeat a request with the same credentials, and give a new request a new key.")
 	case errors.Is(err, errOtherRequest):
 		writeProblem(w, http.StatusUnprocessableEntity, "This Idempotency-Key was used with another method, path, query or body. Give a new request a new key.")
 	case err != nil:
@@ -164,6 +165,7 @@ func (m *middleware) replay(ctx context.Context, w http.ResponseWriter, entry en
 	default:
 		kept.header.applyTo(w.Header())
 		w.Header().Set(replayedHeader, "true")
+		kept.trailer.announceIn(w.Header())
 		w.WriteHeader(kept.status)
 		_, _ = w.Write(kept.body)
 		kept.trailer.applyTo(w.Header())

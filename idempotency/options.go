@@ -28,8 +28,10 @@ func WithKeep(keep time.Duration) Option {
 
 // WithKeepIf stores a response only if keep returns true for its status and header. Any
 // other response is sent and leaves the key free, so a repeat runs the handler again.
-// Return false only where that is harmless, as for a 429 or a 503 from a handler that
-// did nothing. By default every response is stored.
+// Return false only where that is harmless.
+//
+// By default every response is stored, except one that says that nothing was done and invites
+// a retry: 401, 408, 425, 429, and a 503 with Retry-After. keep replaces that rule.
 func WithKeepIf(keep func(status int, header http.Header) bool) Option {
 	return func(c *config) { c.keepIf = keep }
 }
@@ -50,7 +52,8 @@ func WithMaxRequestBytes(limit int64) Option {
 // account's id, because a replay skips the handler's own checks.
 //
 // Without this option, or when identify returns "", all callers share one set of keys, and a
-// key is bound to the Authorization header or, if there is none, to the cookies.
+// key is bound to the request's credentials, host name and client certificate, and to the
+// headers that name a user or a tenant. docs/idempotency.md has the rule.
 func WithCaller(identify func(*http.Request) string) Option {
 	return func(c *config) { c.caller = identify }
 }
@@ -76,4 +79,18 @@ func newConfig(options []Option) config {
 		panic(fmt.Errorf("idempotency: WithMaxRequestBytes(%d) leaves no room for a body: give a positive limit", c.requestBytes))
 	}
 	return c
+}
+
+// keeps reports whether to store a response, which was sent with that header.
+func (c config) keeps(r response, header http.Header) bool {
+	if c.keepIf != nil {
+		return c.keepIf(r.status, header)
+	}
+	switch r.status {
+	case http.StatusUnauthorized, http.StatusRequestTimeout, http.StatusTooEarly, http.StatusTooManyRequests:
+		return false
+	case http.StatusServiceUnavailable: // http.TimeoutHandler sends a bare one while the work goes on
+		return !r.header.adds("Retry-After")
+	}
+	return true
 }

@@ -5,7 +5,9 @@ import (
 	"crypto/aes"
 	"crypto/cipher"
 	"crypto/sha256"
+	"encoding/base64"
 	"encoding/binary"
+	"encoding/hex"
 	"errors"
 	"fmt"
 	"net/http"
@@ -18,9 +20,11 @@ import (
 const (
 	namePrefix    = "distlock.idempotency:"
 	recordVersion = 1
-	// uploadEdit precedes an upload's fingerprint in the first header edit. Earlier releases
-	// refuse a record with another field, but take this edit as the removal of an absent header.
-	uploadEdit = ":upload:"
+	// These marks begin the header edits that carry a digest, in this order. Earlier releases refuse
+	// a record with another field, but take such an edit as the removal of an absent header.
+	uploadMark  = ":upload:"
+	contentMark = ":content:"
+	callerMark  = ":caller:"
 )
 
 var (
@@ -45,53 +49,68 @@ type entry struct {
 	name        string
 	cipher      cipher.AEAD
 	fingerprint string
-	upload      string // the fingerprint without the boundary, or "" if the body is not multipart
+	// Each of these is "" if it does not apply.
+	upload  string // the fingerprint without the boundary of a multipart body
+	content string // the fingerprint without the choices of a serialiser
+	caller  string // the digest of what tells callers apart, besides the credentials in the cipher's key
 }
 
-func newEntry(key, caller string, r *http.Request, body []byte, upload string) entry {
-	secret := []string{"secret", key, caller}
-	if caller == "" {
-		secret = append(secret, credentials(r)...)
+// newEntry takes the identity from WithCaller, and the result of uploadContent.
+func newEntry(key, identity string, r *http.Request, body, upload []byte) entry {
+	e := entry{
+		name:        fmt.Sprintf("%s%x", namePrefix, digest("name", key, identity)),
+		fingerprint: string(fingerprint(r, body)),
+		content:     contentFingerprint(r, body, upload),
+	}
+	if upload != nil {
+		e.upload = hex.EncodeToString(fingerprint(r, upload))
+	}
+	secret := []string{"secret", key, identity}
+	if identity == "" {
+		secret, e.caller = append(secret, credentials(r)...), shortDigest(callerSigns(r)...)
 	}
 	// Neither fails with a key of 32 bytes.
 	block, _ := aes.NewCipher(digest(secret...))
-	aead, _ := cipher.NewGCMWithRandomNonce(block)
-	return entry{fmt.Sprintf("%s%x", namePrefix, digest("name", key, caller)), aead, string(fingerprint(r, body)), upload}
+	e.cipher, _ = cipher.NewGCMWithRandomNonce(block)
+	return e
 }
 
-// fingerprint uses RequestURI because http.StripPrefix does not change it. PostForm covers a body
-// that earlier middleware has consumed.
+// fingerprint includes PostForm for a body that earlier middleware has consumed.
 func fingerprint(r *http.Request, body []byte) []byte {
-	return digest(r.Method, cmp.Or(r.RequestURI, r.URL.RequestURI()), string(body), r.PostForm.Encode())
+	return digest(r.Method, requestTarget(r), string(body), r.PostForm.Encode())
 }
 
-// credentials returns the Authorization header or, without one, the sorted cookies. It avoids
-// r.Cookies, which drops cookies that it finds malformed.
-func credentials(r *http.Request) []string {
-	if values := r.Header.Values("Authorization"); strings.Join(values, "") != "" {
-		return append([]string{"authorization"}, values...)
-	}
-	var cookies []string
-	for cookie := range strings.SplitSeq(strings.Join(r.Header.Values("Cookie"), ";"), ";") {
-		if cookie = strings.Trim(cookie, " \t"); cookie != "" {
-			cookies = append(cookies, cookie)
-		}
-	}
-	slices.Sort(cookies)
-	return append([]string{"cookie"}, cookies...)
-}
+// requestTarget prefers RequestURI because http.StripPrefix does not change it.
+func requestTarget(r *http.Request) string { return cmp.Or(r.RequestURI, r.URL.RequestURI()) }
 
 // seal encrypts r as a record of at most limit bytes. If r does not fit, only its status is stored.
 func (e entry) seal(r response, limit int) []byte {
 	status := strconv.Itoa(r.status)
-	if e.upload != "" {
-		r.header = append(headerEdits{uploadEdit + e.upload}, r.header...)
-	}
-	plain := join(e.fingerprint, status, string(join(r.header...)), string(join(r.trailer...)), string(r.body))
+	header := slices.Concat(marked(uploadMark, e.upload), marked(contentMark, e.content), marked(callerMark, e.caller), r.header)
+	plain := join(e.fingerprint, status, string(join(header...)), string(join(r.trailer...)), string(r.body))
 	if r.tooLarge || 1+e.cipher.Overhead()+len(plain) > limit {
-		plain = join(cmp.Or(e.upload, e.fingerprint), status)
+		request := cmp.Or(e.content, e.upload, e.fingerprint)
+		if e.caller != "" {
+			request += callerMark + e.caller
+		}
+		plain = join(request, status)
 	}
 	return e.cipher.Seal([]byte{recordVersion}, nil, plain, nil)
+}
+
+func marked(mark, sum string) headerEdits {
+	if sum == "" {
+		return nil
+	}
+	return headerEdits{mark + sum}
+}
+
+// cutMarked removes the first edit if it has that mark, and returns its digest.
+func cutMarked(edits headerEdits, mark string) (sum string, rest headerEdits) {
+	if len(edits) == 0 || !strings.HasPrefix(edits[0], mark) {
+		return "", edits
+	}
+	return edits[0][len(mark):], edits[1:]
 }
 
 func (e entry) open(record []byte) (response, error) {
@@ -110,17 +129,32 @@ func (e entry) open(record []byte) (response, error) {
 	if err != nil {
 		return response{}, errUnreadable
 	}
-	kept, request := response{status: status, tooLarge: true}, fields[0]
+	kept := response{status: status, tooLarge: true}
+	request, caller, _ := strings.Cut(fields[0], callerMark)
+	var upload, content string
 	if len(fields) == 5 {
-		kept = response{status: status, header: split(fields[2]), trailer: split(fields[3]), body: []byte(fields[4])}
+		kept = response{status: status, trailer: split(fields[3]), body: []byte(fields[4])}
+		upload, kept.header = cutMarked(split(fields[2]), uploadMark)
+		content, kept.header = cutMarked(kept.header, contentMark)
+		caller, kept.header = cutMarked(kept.header, callerMark)
 	}
-	if len(kept.header) > 0 && strings.HasPrefix(kept.header[0], uploadEdit) {
-		request, kept.header = kept.header[0][len(uploadEdit):], kept.header[1:]
+	if caller != "" && caller != e.caller { // the records of earlier releases have none
+		return response{}, errOtherCaller
 	}
-	if request == "" || request != e.fingerprint && request != e.upload {
+	if !e.matches(cmp.Or(upload, request)) && !e.matches(content) {
 		return response{}, errOtherRequest
 	}
 	return kept, nil
+}
+
+// matches reports whether sum is one of the request's fingerprints.
+func (e entry) matches(sum string) bool {
+	return sum != "" && (sum == e.fingerprint || sum == e.upload || sum == e.content)
+}
+
+// shortDigest has 96 bits, to leave room for the response. That is enough, because it is stored encrypted.
+func shortDigest(fields ...string) string {
+	return base64.StdEncoding.EncodeToString(digest(fields...)[:12])
 }
 
 func digest(fields ...string) []byte {
@@ -129,7 +163,9 @@ func digest(fields ...string) []byte {
 }
 
 // join puts each field after its length, so that no two lists give the same bytes.
-func join(fields ...string) (joined []byte) {
+func join(fields ...string) []byte { return appendFields(nil, fields...) }
+
+func appendFields(joined []byte, fields ...string) []byte {
 	for _, field := range fields {
 		joined = append(binary.AppendUvarint(joined, uint64(len(field))), field...)
 	}

@@ -54,6 +54,9 @@ func (r *recorder) Write(data []byte) (int, error) {
 // Flush implements [http.Flusher].
 func (r *recorder) Flush() {
 	r.WriteHeader(http.StatusOK)
+	if _, typed := r.frozen["Content-Type"]; !typed && !r.headerSent && len(r.body) == 0 {
+		r.header = append(r.header, "Content-Type") // the server has no body to guess it from, so a replay must not guess either
+	}
 	r.send()
 	_ = http.NewResponseController(r.client).Flush()
 }
@@ -68,6 +71,7 @@ func (r *recorder) send() {
 	if !r.headerSent {
 		r.headerSent = true
 		r.header.applyTo(r.client.Header())
+		r.trailer.announceIn(r.client.Header())
 		r.client.WriteHeader(r.status)
 	}
 	if unsent := r.body[r.bodySent:]; len(unsent) > 0 {

@@ -42,6 +42,16 @@ func TestResponseIsAsWithoutTheMiddleware(t *testing.T) {
 			fmt.Fprint(w, "\x00\xff")
 			w.Header().Set("X-Too-Late", "1")
 		},
+		"a trailer after a flush": func(w http.ResponseWriter, _ *http.Request) {
+			fmt.Fprint(w, "body")
+			w.(http.Flusher).Flush()
+			w.Header().Set(http.TrailerPrefix+"X-Sum", "7")
+		},
+		"a flush before the body": func(w http.ResponseWriter, _ *http.Request) {
+			w.(http.Flusher).Flush()
+			fmt.Fprint(w, "<html>")
+			w.Header().Set(http.TrailerPrefix+"X-Sum", "7")
+		},
 		"trailers": func(w http.ResponseWriter, _ *http.Request) {
 			w.Header().Set("Trailer", "X-Sum")
 			fmt.Fprint(w, "body")

@@ -5,6 +5,7 @@ import (
 	"crypto/cipher"
 	"fmt"
 	"net/http"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -84,12 +85,6 @@ func TestUploadWhoseResponseWasTooLarge(t *testing.T) {
 
 // A release that knows nothing of uploads reads and writes the first fingerprint, and insists on five fields.
 func TestStoredFormatOfAnUpload(t *testing.T) {
-	list := func(fields ...string) (joined string) {
-		for _, field := range fields {
-			joined += string([]byte{byte(len(field))}) + field
-		}
-		return joined
-	}
 	const header = "Content-Disposition=form-data%3B+name%3Df%3B+filename%3Df"
 	request := with("Content-Type", "multipart/form-data; boundary=B")
 	request.body = "--B\r\nContent-Disposition: form-data; name=f; filename=f\r\n\r\ndata\r\n--B--\r\n"
@@ -102,12 +97,26 @@ func TestStoredFormatOfAnUpload(t *testing.T) {
 		written := memory(t)
 		serveWith(t, before(earlierParsers[parser], idempotency.Middleware(written)), func(http.ResponseWriter, *http.Request) {}).ask(request)
 		plain, err := gcm.Open(nil, nil, keptUnder(t, written, key, []byte{0})[1:], nil)
-		if want := list(exact, "200", list(edit), "", ""); err != nil || string(plain) != want {
+		if want := list(exact, "200", list(edit, ":caller:"+short("")), "", ""); err != nil || string(plain) != want {
 			t.Errorf("%s: %v:\n got %q\nwant %q", parser, err, plain, want)
 		}
 
 		read := memory(t)
 		keptUnder(t, read, key, gcm.Seal([]byte{1}, nil, []byte(list(exact, "201", "", "", "earlier")), nil))
 		serveWith(t, before(earlierParsers[parser], idempotency.Middleware(read)), nil).answers(request, 201, "earlier")
+	}
+}
+
+func TestUploadOfEmptyPartsCostsInProportionToItsSize(t *testing.T) {
+	const part = "--B\r\n\r\n\r\n"
+	c := with("Content-Type", "multipart/form-data; boundary=B")
+	c.body = strings.Repeat(part, 1<<17/len(part)) + "--B--\r\n"
+	s := serve(t, func(http.ResponseWriter, *http.Request) {})
+	var began, ended runtime.MemStats
+	runtime.ReadMemStats(&began)
+	s.answers(c, 200, "")
+	runtime.ReadMemStats(&ended)
+	if factor := (ended.TotalAlloc - began.TotalAlloc) / uint64(len(c.body)); factor > 1000 { // a buffer for each part makes it 3,600
+		t.Errorf("%d bytes were allocated for each byte of the body", factor)
 	}
 }
