@@ -23,7 +23,8 @@ func newLevel(target *store) *cobra.Command {
 		Long: `Level the tokens of a move's two stores, and say whether the next deploy is safe.
 
 Run it once every process uses 'OLD -> NEW'. The status is 1 if a lock is held in
-only one store. A process that holds no lock at the moment cannot be seen.`,
+only one store, and 66 if a store's locks cannot be listed. A process that holds
+no lock at the moment cannot be seen.`,
 		Example: `  distlock level --url 'redis://old -> etcd://new'`,
 	}
 	out := newPrinter(command)
@@ -41,10 +42,14 @@ only one store. A process that holds no lock at the moment cannot be seen.`,
 				report, err := level(ctx, [2]*distlock.Locker{old, next}, [2]*store{from, to})
 				if err != nil {
 					return failure(err)
-				} else if err = out.print(report); err == nil && !report.Safe {
+				}
+				switch err := out.print(report); {
+				case err != nil || report.Safe:
+					return err
+				case len(report.OneSided) > 0:
 					return exit{code: exitRefused}
 				}
-				return err
+				return exit{code: exitStore}
 			})
 		})
 	}
@@ -52,7 +57,7 @@ only one store. A process that holds no lock at the moment cannot be seen.`,
 }
 
 func level(ctx context.Context, sides [2]*distlock.Locker, stores [2]*store) (levelReport, error) {
-	report := levelReport{OneSided: []oneSidedHold{}}
+	report := levelReport{OneSided: []oneSidedHold{}, Unchecked: []string{}}
 	move, err := distlock.Move(ctx, sides[0], sides[1])
 	if err != nil {
 		return report, err
@@ -61,7 +66,7 @@ func level(ctx context.Context, sides [2]*distlock.Locker, stores [2]*store) (le
 	for i, side := range sides {
 		lines, err := heldOnlyIn(ctx, side, sides[1-i])
 		if errors.Is(err, errors.ErrUnsupported) {
-			say("warning: the locks in %v cannot be listed, so they were not checked", stores[i])
+			report.Unchecked = append(report.Unchecked, stores[i].String())
 		} else if err != nil {
 			return report, err
 		}
@@ -69,7 +74,7 @@ func level(ctx context.Context, sides [2]*distlock.Locker, stores [2]*store) (le
 			report.OneSided = append(report.OneSided, oneSidedHold{stores[i].String(), newLockReport(stores[i], line)})
 		}
 	}
-	report.Safe = len(report.OneSided) == 0
+	report.Safe = len(report.OneSided)+len(report.Unchecked) == 0
 	return report, move.RaiseTokens(ctx, 0) // on a move, any raise also levels
 }
 
@@ -112,8 +117,9 @@ func heldOnlyIn(ctx context.Context, side, other *distlock.Locker) (lasting []di
 }
 
 type levelReport struct {
-	Safe     bool           `json:"safe"`
-	OneSided []oneSidedHold `json:"one_sided"`
+	Safe      bool           `json:"safe"`
+	OneSided  []oneSidedHold `json:"one_sided"`
+	Unchecked []string       `json:"unchecked"` // the stores whose locks cannot be listed
 }
 
 type oneSidedHold struct {
@@ -126,8 +132,13 @@ func (r levelReport) text() string {
 	for _, hold := range r.OneSided {
 		text += fmt.Sprintf("%q is held only in %s, by %v\n", hold.Name, hold.Store, hold.Holders[0])
 	}
-	if !r.Safe {
+	for _, store := range r.Unchecked {
+		text += fmt.Sprintf("the locks in %s cannot be listed\n", store)
+	}
+	if len(r.OneSided) > 0 {
 		return text + "the next deploy is NOT safe: move those processes to 'OLD -> NEW', and run this again\n"
+	} else if !r.Safe {
+		return text + "this command does not know whether you can go on: check by other means that every process uses 'OLD -> NEW'\n"
 	}
 	return text + "the next deploy is safe, if every process used 'OLD -> NEW' before this command began\n" +
 		"to lose no result of once or idempotency, first wait for as long as results are kept\n"

@@ -9,6 +9,7 @@ import (
 	"testing"
 
 	"github.com/distlock/distlock/internal/testkit/locktest"
+	"github.com/distlock/distlock/internal/testkit/testserver"
 )
 
 func TestRaiseAndLevel(t *testing.T) {
@@ -41,4 +42,19 @@ func TestRaiseAndLevel(t *testing.T) {
 		t.Errorf("%+v", report)
 	}
 	expectAbove(next, 55e16)
+}
+
+func TestLevelDoesNotVouchForAStoreThatItCannotList(t *testing.T) {
+	t.Parallel()
+	unlisted := func() string { return "redis://" + testserver.Redis(t).Address + "?prefix=" }
+	old := unlisted()
+	for next, unchecked := range map[string]int{unlisted(): 2, "file://" + t.TempDir(): 1} {
+		u := newUser(t, old+" -> "+next)
+		if output := u.run("distlock level", 66, "are level", old+" cannot be listed", "does not know").output(); strings.Contains(output, "is safe") {
+			t.Errorf("it printed %q", output)
+		}
+		if report := decode[levelReport](u.run("distlock level --json", 66)); report.Safe || len(report.Unchecked) != unchecked {
+			t.Errorf("%+v", report)
+		}
+	}
 }

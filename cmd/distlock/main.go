@@ -41,7 +41,8 @@ func newRoot() *cobra.Command {
 		root.Version = build.Main.Version
 	}
 	target := new(store)
-	root.PersistentFlags().Func("url", "the store's `URL` (default $"+urlVariable+", or else files in your cache folder)", target.set)
+	root.PersistentFlags().Func("url", "the store's `URL` (default $"+urlVariable+")", target.set)
+	root.PersistentFlags().BoolVar(&target.local, "local", false, "use files in your cache folder, whose locks exclude only your processes on this machine")
 	root.AddCommand(newRun(target), newList(target), newShow(target), newBreak(target), newDoctor(target), newRaise(target), newLevel(target))
 	root.InitDefaultHelpCmd()
 	help, _, _ := root.Find([]string{"help"})

@@ -42,7 +42,7 @@ type user struct {
 	url string
 }
 
-// newUser has url in DISTLOCK_URL. Without one it has the default store.
+// newUser has url in DISTLOCK_URL. Without one the variable is not set.
 func newUser(t *testing.T, url string) *user {
 	u := &user{t, t.TempDir(), url}
 	locktest.Must(t, os.Symlink(locktest.Succeeds(os.Executable())(t), filepath.Join(u.dir, "distlock")))
@@ -246,11 +246,21 @@ func TestTheFlagOverridesTheVariableAndTheDefault(t *testing.T) {
 	t.Parallel()
 	u := newUser(t, "")
 	const home = `export HOME="$PWD/a b#?%@:é"; `
-	u.run(home+`distlock run job -- distlock ls && find "$HOME" -path '*/distlock/distlock/.distlock-sequence'`, 0, "\njob ", ".distlock-sequence")
-	u.run(`distlock run job -- env DISTLOCK_URL=file://$PWD/other distlock run -n job true`, 0)
+	u.run(home+`distlock run --local job -- distlock ls && find "$HOME" -path '*/distlock/distlock/.distlock-sequence'`, 0, "\njob ", ".distlock-sequence")
+	u.run(`distlock run --local job -- env DISTLOCK_URL=file://$PWD/other distlock run -n job true`, 0)
 	u.run(`distlock --url file://$PWD/one run job -- env DISTLOCK_URL=file://$PWD/other distlock run -n job --url " FILE://$PWD/one/" true`, 1)
 	u.run(`env -u HOME distlock ls`, 66, "DISTLOCK_URL")
-	u.run(`distlock run job true`, 0, "local to this machine")
+	u.run(`distlock run --local job -- env DISTLOCK_URL=mem:// distlock run -n job --local true`, 1)
+	u.run(`distlock run --local --url mem:// job true`, 64, "not both")
 	u.run(`DISTLOCK_URL= distlock run job touch ran; status=$?; test ! -e ran && exit $status`, 64, "DISTLOCK_URL is empty")
 	u.gives(`DISTLOCK_URL= distlock run --url mem:// job true`, 0, "")
+}
+
+func TestRunAndRaiseNeedAStore(t *testing.T) {
+	t.Parallel()
+	u := newUser(t, "")
+	for _, command := range []string{"run job -- touch ran", "run --once-per 1h job -c 'touch ran'", "raise-tokens 1000"} {
+		u.run("distlock "+command, 64, "DISTLOCK_URL", "--url", "--local")
+	}
+	u.run("test ! -e ran && test ! -e .cache", 0)
 }

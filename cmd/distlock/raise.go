@@ -26,6 +26,9 @@ store must run a release that can raise tokens.`,
 		if err != nil {
 			return errors.New("give a whole number from 0 to 9223372036854775807 with all its digits, such as the highest token in your fences")
 		}
+		if err := target.choose(); err != nil {
+			return err
+		}
 		return target.with(command.Context(), func(locker *distlock.Locker) error {
 			if err := locker.RaiseTokens(command.Context(), int64(above)); err != nil {
 				return failure(err)

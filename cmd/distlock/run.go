@@ -49,10 +49,8 @@ the command's process group is stopped and the status is 75.`,
 		if r.name, r.argv, err = r.parse(command.Flags(), args); err != nil {
 			return err
 		}
-		if err := target.resolve(); err != nil {
+		if err := target.choose(); err != nil {
 			return err
-		} else if target.isDefault {
-			say("warning: %s is not set, so this lock is local to this machine and user; give --url to choose the store", urlVariable)
 		}
 		ctx, signals := catchSignals(command.Context())
 		if err = r.open(ctx, target); err == nil {

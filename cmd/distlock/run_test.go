@@ -100,14 +100,14 @@ func TestRunGivesUpAsFlockDoes(t *testing.T) {
 	u.gives("distlock run -n JOB -- echo ran", 0, "ran\n")
 }
 
-func TestReadersOnTheDefaultStore(t *testing.T) {
+func TestReadersOnTheLocalStore(t *testing.T) {
 	t.Parallel()
 	u := newUser(t, "")
-	reader := u.hold("-s job")
-	u.run("distlock run -sn job -- echo ran", 0, "ran\n")
-	writer := u.start("distlock run job -- echo wrote")
+	reader := u.hold("--local -s job")
+	u.run("distlock run --local -sn job -- echo ran", 0, "ran\n")
+	writer := u.start("distlock run --local job -- echo wrote")
 	locktest.Eventually(t, "the writer waits", func() bool { return strings.Contains(u.run("distlock show job", 0).output(), "waits") })
-	u.run("distlock run -sn job -- echo ran", 1)
+	u.run("distlock run --local -sn job -- echo ran", 1)
 	reader.signal(syscall.SIGTERM)
 	writer.exits(0, "wrote")
 }
@@ -193,7 +193,7 @@ func TestLoss(t *testing.T) {
 			p.exits(75, "asked", "lock lost")
 		},
 		"ThatIsFoundOnlyAtTheEndIsReported": func(t *testing.T) {
-			newUser(t, "").run("distlock run job -- distlock break job", 75, "broke", "lock lost")
+			newUser(t, "").run("distlock run --local job -- distlock break job", 75, "broke", "lock lost")
 		},
 		"OfTheServerStopsTheCommand": func(t *testing.T) {
 			server := testserver.Redis(t)

@@ -21,8 +21,8 @@ const urlVariable = "DISTLOCK_URL"
 
 // A store is where the locks are.
 type store struct {
-	url       string
-	isDefault bool // neither the flag nor the variable was given
+	url   string
+	local bool // --local was given
 }
 
 func (s *store) set(url string) error {
@@ -33,14 +33,24 @@ func (s *store) set(url string) error {
 	return nil
 }
 
+// choose is resolve for a command that would do harm in the wrong store, and so has no default.
+func (s *store) choose() error {
+	if _, isSet := os.LookupEnv(urlVariable); !isSet && s.url == "" && !s.local {
+		return fmt.Errorf("no store is given: set %s or give --url, or give --local for locks on this machine only", urlVariable)
+	}
+	return s.resolve()
+}
+
 // resolve settles the URL. Its error is a usage error.
 func (s *store) resolve() error {
-	if s.url != "" {
+	if s.url != "" && s.local {
+		return errors.New("give --url or --local, but not both")
+	} else if s.url != "" {
 		return nil
 	}
-	if variable, isSet := os.LookupEnv(urlVariable); isSet {
+	if variable, isSet := os.LookupEnv(urlVariable); isSet && !s.local {
 		if s.url = variable; strings.TrimSpace(variable) == "" {
-			return fmt.Errorf("%s is empty: set it to the store's URL, or unset it for locks on this machine only", urlVariable)
+			return fmt.Errorf("%s is empty: set it to the store's URL, or give --local for locks on this machine only", urlVariable)
 		}
 		return nil
 	}
@@ -48,7 +58,7 @@ func (s *store) resolve() error {
 	if err != nil {
 		return failure(fmt.Errorf("there is no cache folder for the locks (%w): give --url or set %s", err, urlVariable))
 	}
-	s.url, s.isDefault = (&url.URL{Scheme: "file", Path: path.Join("/", filepath.ToSlash(cache), "distlock")}).String(), true
+	s.url, s.local = (&url.URL{Scheme: "file", Path: path.Join("/", filepath.ToSlash(cache), "distlock")}).String(), false
 	return nil
 }
 
