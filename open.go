@@ -76,7 +76,7 @@ func Open(ctx context.Context, url string, options ...Option) (*Locker, error) {
 	}
 	target, err := lockurl.Parse(url)
 	if err != nil {
-		return nil, openError(redact(url, err))
+		return nil, openError(err)
 	}
 	open, err := findOpener(target.Scheme)
 	if err != nil {

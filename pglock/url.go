@@ -47,8 +47,9 @@ func open(ctx context.Context, target driver.URL, config driver.Config) (driver.
 }
 
 var (
-	keyword = regexp.MustCompile(`^[a-z_][a-z0-9_.]*$`)
-	quoting = strings.NewReplacer(`\`, `\\`, `'`, `\'`)
+	keyword      = regexp.MustCompile(`^[a-z_][a-z0-9_.]*$`)
+	hostWithPort = regexp.MustCompile(`(^|,)[\w.-]+:\d+(,|$)`)
+	quoting      = strings.NewReplacer(`\`, `\\`, `'`, `\'`)
 )
 
 // parseTarget leaves the rest of the URL to pgx, which also reads the PG
@@ -68,6 +69,9 @@ func parseTarget(target driver.URL) (*pgxpool.Config, error) {
 	}
 	for i := range ports {
 		ports[i] = cmp.Or(ports[i], "5432")
+	}
+	if hostWithPort.MatchString(params.Get("host")) {
+		return nil, errors.New("the parameter host has a port: write postgres://HOST:PORT,HOST:PORT/DATABASE")
 	}
 	setDefault(params, "host", strings.Join(hosts, ","))
 	setDefault(params, "port", strings.Join(ports, ","))
