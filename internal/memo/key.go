@@ -182,6 +182,7 @@ func (k *Key) load(ctx context.Context) (stored []byte, err error) {
 // stops a late result from replacing a newer one.
 func (k *Key) save(ctx context.Context, stored []byte, token int64, keep time.Duration, final bool) error {
 	keep = min(max(keep, time.Millisecond), maxKeep)
+	began := time.Now()
 	saving, cancel := context.WithCancel(k.Life)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(saveGrace, cancel) })()
@@ -195,6 +196,6 @@ func (k *Key) save(ctx context.Context, stored []byte, token int64, keep time.Du
 	if err != nil {
 		return k.wrap(fmt.Errorf("the function ran, but its result may not be kept: %w", err))
 	}
-	k.sweepWithin(keep)
+	k.saved(keep, time.Since(began))
 	return nil
 }

@@ -13,12 +13,7 @@ import (
 	"github.com/distlock/distlock/internal/failure"
 )
 
-const (
-	// After a sweep, the sweeper rests this many times as long as the sweep took.
-	restFactor   = 100
-	shortestRest = time.Second
-	sweepTimeout = time.Minute
-)
+const sweepTimeout = time.Minute
 
 // A Store is one Locker's access to results. The Locker sets the exported fields.
 type Store struct {
@@ -33,6 +28,7 @@ type Store struct {
 	firstSweep chan struct{} // nil until the sweeper starts, and closed after its first sweep
 	sooner     chan struct{} // tells the sweeper that sweepAt has changed
 	sweepAt    time.Time     // zero if no sweep is planned
+	saves      saveTally     // since the last sweep began
 }
 
 // AwaitFirstSweep waits up to limit for a first sweep that has started. Close calls
@@ -67,6 +63,16 @@ func (s *Store) startSweeping() {
 		s.firstSweep, s.sooner = make(chan struct{}), make(chan struct{}, 1)
 		s.sweeper.Go(s.sweepLoop)
 	}
+}
+
+// saved plans the removal of a result whose save took that long.
+func (s *Store) saved(keep, took time.Duration) {
+	s.mu.Lock()
+	s.saves.count++
+	s.saves.took += took
+	s.saves.keeps += min(keep, longestRest)
+	s.mu.Unlock()
+	s.sweepWithin(keep)
 }
 
 func (s *Store) sweepWithin(delay time.Duration) {
@@ -105,7 +111,8 @@ func (s *Store) sweepLoop() {
 func (s *Store) sweep() time.Time {
 	began := time.Now()
 	s.mu.Lock()
-	s.sweepAt = time.Time{}
+	saves := s.saves
+	s.sweepAt, s.saves = time.Time{}, saveTally{since: began}
 	s.mu.Unlock()
 	ctx, cancel := context.WithTimeout(s.Life, sweepTimeout)
 	defer cancel()
@@ -121,7 +128,8 @@ func (s *Store) sweep() time.Time {
 	if next > 0 {
 		s.sweepWithin(next)
 	}
-	return time.Now().Add(min(max(time.Since(began)*restFactor, shortestRest), time.Hour))
+	ended := time.Now()
+	return ended.Add(saves.rest(began, ended))
 }
 
 func (s *Store) results(ctx context.Context) (driver.Results, error) {
