@@ -12,25 +12,26 @@ import (
 	_ "github.com/distlock/distlock/memlock"
 )
 
-func ExampleNew() {
+func ExampleNewJob() {
 	locker, err := distlock.Open(context.Background(), "mem://")
 	if err != nil {
 		log.Fatal(err)
 	}
 	defer func() { _ = locker.Close() }()
 	sent := make(chan string)
-	sendReport := func() { sent <- "the report is sent" }
-
-	oncePerTick, err := gocronlock.New(locker)
-	if err != nil {
-		panic(err)
+	sendReport := func(context.Context) error {
+		sent <- "the report is sent"
+		return nil
 	}
-	scheduler, err := gocron.NewScheduler(gocron.WithDistributedLocker(oncePerTick))
+
+	scheduler, err := gocron.NewScheduler()
 	if err != nil {
 		panic(err)
 	}
 	defer func() { _ = scheduler.Shutdown() }()
-	job, err := scheduler.NewJob(gocron.CronJob("0 3 * * *", false), gocron.NewTask(sendReport), gocron.WithName("report"))
+	job, err := gocronlock.NewJob(scheduler, locker, "report", gocron.CronJob("0 3 * * *", false), func(ctx context.Context) error {
+		return sendReport(ctx) // ctx ends if the lock is lost
+	})
 	if err != nil {
 		panic(err)
 	}

@@ -33,12 +33,20 @@ const decisionTimeout = 10 * time.Second
 
 // New returns a Locker for one scheduler, to give to gocron.WithDistributedLocker.
 // Jobs are told apart by their names. If the store keeps no results, the error
-// is [errors.ErrUnsupported].
+// is [errors.ErrUnsupported]. gocron cannot tell such a job that its lock is lost, so prefer [NewJob].
 //
 // A replica that leaves a tick to another, or finds the job still running,
 // passes [distlock.ErrLocked] to gocron's AfterLockError listener. After any
 // other error the job has not run there either, and locker's logger gets a warning.
 func New(locker *distlock.Locker) (gocron.Locker, error) {
+	r, err := newReplica(locker)
+	if err != nil {
+		return nil, err
+	}
+	return r, nil
+}
+
+func newReplica(locker *distlock.Locker) (*replica, error) {
 	if locker.Guarantees().ResultBytes == 0 {
 		return nil, fmt.Errorf("gocronlock: %w: this store cannot keep when a job ran; docs/guarantees.md shows which stores keep results", errors.ErrUnsupported)
 	}
@@ -76,6 +84,9 @@ func (r *replica) Lock(ctx context.Context, job string) (gocron.Lock, error) {
 		if state.isServed(f, started, starts) {
 			return nil, fmt.Errorf("gocronlock: %q was started for this tick elsewhere: %w", job, distlock.ErrLocked)
 		}
+		if state.running.Load() != nil { // the store cannot say so if that run has lost its lock
+			return nil, fmt.Errorf("gocronlock: %q is still running on this replica: %w", job, distlock.ErrLocked)
+		}
 		if running, err = r.tryLock(ctx, job); err != nil {
 			return nil, err
 		}
@@ -83,15 +94,32 @@ func (r *replica) Lock(ctx context.Context, job string) (gocron.Lock, error) {
 		return strconv.AppendInt(nil, f.at.UnixNano(), 10), nil
 	})
 	if err == nil {
-		return running, nil
+		state.running.Store(running)
+		return run{state, running}, nil
 	}
 	if running != nil {
 		_ = running.Unlock(deciding) // a slow release continues in the background
 	}
-	if !errors.Is(err, distlock.ErrLocked) && ctx.Err() == nil { // gocron drops the error unless the job has a listener
-		lastStart.Config.Logger.Warn("gocronlock: the job did not run on this replica", "job", job, "error", err)
+	if !errors.Is(err, distlock.ErrLocked) && ctx.Err() == nil {
+		r.warnNotRun(job, err)
 	}
 	return nil, err
+}
+
+// warnNotRun logs an error that gocron drops unless the job has a listener.
+func (r *replica) warnNotRun(job string, err error) {
+	memo.KeyOf(r.locker.Mutex, job).Config.Logger.Warn("gocronlock: the job did not run on this replica", "job", job, "error", err)
+}
+
+// A run is the [gocron.Lock] of a running job.
+type run struct {
+	state *jobState
+	lease *distlock.Lease
+}
+
+func (r run) Unlock(ctx context.Context) error {
+	r.state.running.CompareAndSwap(r.lease, nil)
+	return r.lease.Unlock(ctx)
 }
 
 func (r *replica) stateOf(job string) *jobState {

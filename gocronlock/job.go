@@ -3,7 +3,10 @@ package gocronlock
 import (
 	"cmp"
 	"sync"
+	"sync/atomic"
 	"time"
+
+	"github.com/distlock/distlock"
 )
 
 const (
@@ -25,7 +28,8 @@ const (
 // succession. So the replica also counts the others' starts, and matches each with one such firing.
 // The count is dropped once the replica fires at the normal pace, since other modes drop ticks instead.
 type jobState struct {
-	created time.Time // when New was called
+	created time.Time                      // when New was called
+	running atomic.Pointer[distlock.Lease] // nil unless the job runs on this replica
 
 	mu    sync.Mutex // guards the fields below
 	fired time.Time
