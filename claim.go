@@ -73,6 +73,9 @@ func newClaimLocked(q *queue) *claim {
 	return c
 }
 
+// inUseLocked reports whether the claim was granted, and its release has not begun.
+func (c *claim) inUseLocked() bool { return c.state == claimHolding || c.state == claimExpired }
+
 // A pollAnswer is the outcome of one Try.
 type pollAnswer struct {
 	status     driver.Status
@@ -282,6 +285,7 @@ func (c *claim) beginReleaseLocked() bool {
 	c.state, c.failures, c.err, c.answered = claimReleased, 0, nil, make(chan struct{})
 	c.locker.scheduler.removeLocked(c)
 	stopTimer(c.expiry)
+	c.locker.signalCloseLocked()
 	return true
 }
 

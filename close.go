@@ -5,20 +5,40 @@ import (
 	"errors"
 	"fmt"
 	"time"
+
+	"github.com/distlock/distlock/internal/failure"
 )
 
 // These add up to less than the 5 s that Close promises.
 const (
-	functionGrace = 3500 * time.Millisecond
-	releaseGrace  = 800 * time.Millisecond
-	driverGrace   = 400 * time.Millisecond
+	holderGrace  = 3500 * time.Millisecond
+	releaseGrace = 800 * time.Millisecond
+	driverGrace  = 400 * time.Millisecond
 )
 
-// Close fails all waiters and ends every lease's context with [ErrClosed]. It
-// lets running Do functions return, releases all locks, and is back within 5 s.
-// Locks that the store cannot be told about expire there.
+// Shutdown closes the Locker without interrupting its holders. It fails all waiters and
+// later calls for a lock with [ErrClosed], also those of a holder, and ends the terms of Lead.
+// Every other lease stays live and is renewed. Once all are unlocked and all functions
+// have returned, Shutdown calls [Locker.Close] and returns its result.
 //
-// If a function is still running after 3.5 s, Close returns an error. That
+// If ctx ends first, Shutdown ends the remaining leases' contexts and returns ctx's error.
+// Close then runs in the background. Call it before the process exits, to wait for the releases.
+func (l *Locker) Shutdown(ctx context.Context) error {
+	l.stopCallers(func(lease *Lease) bool { return lease.mutex.lead })
+	if l.waitUntil(ctx, func() bool { return l.running == 0 && !l.awaitsUnlockLocked() }) {
+		return l.Close()
+	}
+	l.stopCallers(everyLease)
+	go func() { _ = l.Close() }() // a later call of Close returns the same result
+	return fmt.Errorf("distlock: shutdown: %w", failure.OfContext(ctx))
+}
+
+// Close fails all waiters and ends every lease's context with [ErrClosed]. It lets
+// the holders stop, releases all locks, and is back within 5 s. A lease from Lock has
+// until its Unlock, or a tenth of the TTL, but at most 3.5 s. Locks that the store
+// cannot be told about expire there.
+//
+// If a Do function is still running after 3.5 s, Close returns an error. That
 // function keeps its lock until it returns or the TTL runs out, and the
 // Locker's connections stay open until then. Calling Close again is harmless.
 func (l *Locker) Close() error { return l.closeOnce() }
@@ -26,16 +46,15 @@ func (l *Locker) Close() error { return l.closeOnce() }
 func (l *Locker) close() error {
 	began := time.Now()
 	awaitLevel := l.startLastLevel()
-	for _, interrupt := range l.stopCallers() {
-		interrupt() // it may call the user's context, so mu is not held
-	}
-	l.waitUntil(functionGrace, func() bool { return l.running == 0 })
+	l.stopCallers(everyLease)
+	l.waitUpTo(min(l.margin(), holderGrace), func() bool { return !l.awaitsUnlockLocked() })
+	l.waitUpTo(holderGrace-time.Since(began), func() bool { return l.running == 0 })
 	l.endServing()
 	running, released := l.releaseIdle()
-	// A Locker with many locks may use the time that the functions did not need.
-	grace := releaseGrace + min(time.Duration(released)*time.Millisecond, max(functionGrace-time.Since(began), 0))
+	// A Locker with many locks may use the time that the holders did not need.
+	grace := releaseGrace + min(time.Duration(released)*time.Millisecond, max(holderGrace-time.Since(began), 0))
 	releasing := time.Now()
-	if !l.waitUntil(grace, func() bool { return len(l.claims) <= running }) {
+	if !l.waitUpTo(grace, func() bool { return len(l.claims) <= running }) {
 		l.config.Logger.Warn("distlock: closed before the store confirmed every release; the rest will expire")
 	} else {
 		l.results.AwaitFirstSweep(grace - time.Since(releasing))
@@ -45,14 +64,23 @@ func (l *Locker) close() error {
 		return l.closeDriver()
 	}
 	go func() {
-		l.waitUntil(l.config.TTL+releaseGrace, func() bool { return len(l.claims) == 0 })
+		l.waitUpTo(l.config.TTL+releaseGrace, func() bool { return len(l.claims) == 0 })
 		_ = l.closeDriver() // Close has returned, so there is nobody to tell
 	}()
-	return fmt.Errorf("distlock: close: %d function(s) still running under a lock after %v: make them return when their context ends", running, functionGrace)
+	return fmt.Errorf("distlock: close: %d function(s) still running under a lock after %v: make them return when their context ends", running, holderGrace)
 }
 
-// stopCallers fails all waiters and ends every lease's context. It returns the functions that cancel the polls in flight.
-func (l *Locker) stopCallers() (interrupts []context.CancelFunc) {
+func everyLease(*Lease) bool { return true }
+
+// stopCallers fails all waiters, and ends the contexts of the leases that ends selects.
+func (l *Locker) stopCallers(ends func(*Lease) bool) {
+	for _, interrupt := range l.beginClosing(ends) {
+		interrupt() // it may call the user's context, so mu is not held
+	}
+}
+
+// beginClosing returns the functions that cancel the polls in flight.
+func (l *Locker) beginClosing(ends func(*Lease) bool) (interrupts []context.CancelFunc) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.closing = true
@@ -70,14 +98,24 @@ func (l *Locker) stopCallers() (interrupts []context.CancelFunc) {
 		q.advanceLocked()
 	}
 	for c := range l.claims {
-		switch c.state {
-		case claimHolding:
+		switch {
+		case c.state == claimHolding && ends(c.lease):
 			c.lease.moveToLocked(leaseClosing, nil)
-		case claimReleased:
+		case c.state == claimReleased:
 			l.scheduler.hastenLocked(c, time.Now())
 		}
 	}
 	return interrupts
+}
+
+// awaitsUnlockLocked reports whether a lease from Lock still has its hold.
+func (l *Locker) awaitsUnlockLocked() bool {
+	for c := range l.claims {
+		if c.inUseLocked() && !c.lease.inDo {
+			return true
+		}
+	}
+	return false
 }
 
 // releaseIdle releases every hold that no function is running under.
@@ -85,7 +123,7 @@ func (l *Locker) releaseIdle() (running, released int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for c := range l.claims {
-		if (c.state == claimHolding || c.state == claimExpired) && !c.lease.inDo {
+		if c.inUseLocked() && !c.lease.inDo {
 			c.lease.moveToLocked(leaseClosed, nil)
 			c.releaseLocked()
 			released++
@@ -98,7 +136,7 @@ func (l *Locker) closeDriver() error {
 	l.mu.Lock()
 	l.endLife()
 	for c := range l.claims {
-		if c.state == claimHolding || c.state == claimExpired {
+		if c.inUseLocked() {
 			c.lease.moveToLocked(leaseLost, errNotRenewed)
 			c.releaseLocked()
 		} else if c.heapIndex >= 0 {
@@ -120,26 +158,36 @@ func (l *Locker) closeDriver() error {
 	return nil
 }
 
-// waitUntil reports whether done returned true within limit. done runs under mu.
-func (l *Locker) waitUntil(limit time.Duration, done func() bool) bool {
-	timeout := time.After(limit)
+func (l *Locker) waitUpTo(limit time.Duration, done func() bool) bool {
+	ctx, cancel := context.WithTimeout(context.Background(), limit)
+	defer cancel()
+	return l.waitUntil(ctx, done)
+}
+
+// waitUntil reports whether done returned true before ctx ended. done runs under mu.
+func (l *Locker) waitUntil(ctx context.Context, done func() bool) bool {
 	for {
 		l.mu.Lock()
-		ok := done()
+		if l.closeSignal == nil {
+			l.closeSignal = make(chan struct{})
+		}
+		ok, changed := done(), l.closeSignal
 		l.mu.Unlock()
 		if ok {
 			return true
 		}
 		select {
-		case <-l.closeSignal:
-		case <-timeout:
+		case <-changed:
+		case <-ctx.Done():
 			return false
 		}
 	}
 }
 
+// signalCloseLocked wakes every call of waitUntil.
 func (l *Locker) signalCloseLocked() {
-	if l.closing {
-		signal(l.closeSignal)
+	if l.closeSignal != nil {
+		close(l.closeSignal)
+		l.closeSignal = nil
 	}
 }

@@ -21,7 +21,10 @@ func ExampleLocker_RWMutex() {
 	}
 	defer func() { _ = lease.Unlock(ctx) }()
 
-	_, readErr := catalog.TryRLock(ctx)
+	second, readErr := catalog.TryRLock(ctx)
+	if readErr == nil {
+		defer func() { _ = second.Unlock(ctx) }()
+	}
 	_, writeErr := catalog.TryLock(ctx)
 	fmt.Println(readErr, errors.Is(writeErr, distlock.ErrLocked))
 	// Output: <nil> true
@@ -33,7 +36,10 @@ func ExampleLocker_Semaphore() {
 
 	exports := locker.Semaphore("exports", 2)
 	for range 3 {
-		_, err := exports.TryLock(ctx)
+		lease, err := exports.TryLock(ctx)
+		if err == nil {
+			defer func() { _ = lease.Unlock(ctx) }()
+		}
 		fmt.Println(errors.Is(err, distlock.ErrLocked)) // true for the third
 	}
 	// Output:
@@ -88,6 +94,7 @@ func ExampleLocker_Break() {
 		log.Print(err)
 		return
 	}
+	defer func() { _ = stuck.Unlock(ctx) }()
 
 	for line, err := range locker.List(ctx, "nightly-") {
 		if err != nil {

@@ -152,7 +152,7 @@ func (l *Locker) request(ctx context.Context, timeout time.Duration, call func(c
 	if l.serving.Err() != nil {
 		return ErrClosed
 	} else if ctx.Err() != nil {
-		return failure.OfContext(ctx)
+		return failure.Join(failure.OfContext(ctx), l.conn.Failure())
 	}
 	bounded, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()

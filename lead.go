@@ -14,7 +14,7 @@ import (
 const leadPause = 2 * time.Second
 
 // Lead runs fn while this process holds the lock on name, and queues again each
-// time the lock is lost. fn's context ends with the lock, with ctx and at Close.
+// time the lock is lost. fn's context ends with the lock, with ctx, and at Shutdown or Close.
 // The lock is renewed until fn has returned and is released just after, so the next
 // leader does not wait for the TTL. Two leaders overlap only if a leader goes on after
 // losing the lock: because it is frozen or slow to stop, or the store dropped the lock early.

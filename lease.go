@@ -23,7 +23,7 @@ type leaseState uint8
 const (
 	leasePending  leaseState = iota // not granted yet
 	leaseLive                       // the holder may work
-	leaseClosing                    // Close has ended the context, but the hold still stands
+	leaseClosing                    // Close or Shutdown has ended the context, but the hold still stands
 	leaseLost                       // it was not renewed, the store dropped it, or it passed its maximum hold
 	leaseClosed                     // Close has released the hold
 	leaseUnlocked                   // the holder has called Unlock, or its function has returned

@@ -209,7 +209,7 @@ func TestCloseLeavesARunningFunctionItsLock(t *testing.T) {
 	for name, work := range map[string]time.Duration{"returns late": 10 * time.Second, "hangs": time.Hour} {
 		t.Run(name, func(t *testing.T) {
 			simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
-				idle := locktest.Lock(t, locker, "idle")
+				idle := locktest.Succeeds(locker.Mutex("idle").Lock(t.Context()))(t)
 				result := make(chan error)
 				go func() {
 					result <- locker.Do(t.Context(), "job", func(context.Context) error { time.Sleep(work); return nil })

@@ -31,7 +31,7 @@ var (
 	ErrLost = driver.ErrLost
 	// ErrUnlocked is the cause of a lease's context after Unlock.
 	ErrUnlocked = errors.New("unlocked")
-	// ErrClosed means that the Locker was closed.
+	// ErrClosed means that the Locker was closed, or is shutting down.
 	ErrClosed = errors.New("locker closed")
 	// ErrUnavailable means that the store did not answer, or could not serve.
 	ErrUnavailable = driver.ErrUnavailable

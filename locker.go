@@ -25,11 +25,10 @@ type Locker struct {
 	hooks   []hookSetting
 	epoch   time.Time // times that are kept in atomics are counted from here
 
-	// accepting ends when Close begins, serving when it stops renewals, and life just before it closes the driver.
+	// accepting ends when Shutdown or Close begins, serving when Close stops renewals, and life just before it closes the driver.
 	life, serving, accepting          context.Context
 	endLife, endServing, endAccepting context.CancelFunc
 	goroutines                        sync.WaitGroup
-	closeSignal                       chan struct{}
 	closeOnce                         func() error
 	results                           *memo.Store
 	gate                              gate
@@ -37,26 +36,26 @@ type Locker struct {
 	// mu guards the fields below and those of every queue, waiter, claim and lease.
 	// A function whose name ends in Locked needs mu, and never unlocks it. mu is never
 	// held during a call to a driver, a logger, a hook or a user's context.
-	mu        sync.Mutex
-	closing   bool
-	queues    map[queueKey]*queue
-	claims    map[*claim]struct{} // every claim that may have something in the store
-	running   int                 // leases of Do functions that have not returned
-	scheduler scheduler
-	watches   map[string]*watch
+	mu          sync.Mutex
+	closing     bool
+	closeSignal chan struct{} // nil unless Close or Shutdown waits
+	queues      map[queueKey]*queue
+	claims      map[*claim]struct{} // every claim that may have something in the store
+	running     int                 // leases of Do functions that have not returned
+	scheduler   scheduler
+	watches     map[string]*watch
 }
 
 func newLocker(conn *lazy.Conn, assumed Guarantees, config driver.Config) *Locker {
 	l := &Locker{
-		conn:        conn,
-		assumed:     assumed,
-		config:      config,
-		hooks:       hooksIn(config),
-		epoch:       time.Now(),
-		closeSignal: make(chan struct{}, 1),
-		queues:      map[queueKey]*queue{},
-		claims:      map[*claim]struct{}{},
-		watches:     map[string]*watch{},
+		conn:    conn,
+		assumed: assumed,
+		config:  config,
+		hooks:   hooksIn(config),
+		epoch:   time.Now(),
+		queues:  map[queueKey]*queue{},
+		claims:  map[*claim]struct{}{},
+		watches: map[string]*watch{},
 	}
 	l.life, l.endLife = context.WithCancel(context.Background())
 	l.serving, l.endServing = context.WithCancel(l.life)

@@ -17,7 +17,7 @@ const (
 	// If a caller's context ends after the store has been silent for outageThreshold,
 	// the error matches ErrUnavailable too.
 	outageThreshold = 50 * time.Millisecond
-	// withdrawalTimeout is how long a caller that got ErrLocked waits for the release
+	// withdrawalTimeout is how long a caller whose time has run out waits for the release
 	// of its claim, so that the claim does not block the next TryLock.
 	withdrawalTimeout = 250 * time.Millisecond
 )
@@ -136,6 +136,9 @@ func (m *mutex) take(ctx context.Context, lease *Lease, try bool) (err error) {
 		}
 		m.locker.mu.Unlock()
 	}
+	if failure.IsContextError(err) {
+		err = failure.Join(err, m.locker.conn.Failure())
+	}
 	return failure.Wrap("lock", m.name, err)
 }
 
@@ -209,8 +212,13 @@ func (m *mutex) await(ctx context.Context, w *waiter) error {
 	case timedOut && reason != nil:
 		w.err = reason
 	}
-	if withdrawn && errors.Is(w.err, ErrLocked) {
-		_ = own.awaitRelease(ctx, withdrawalTimeout) // a slow release goes on in the background
+	// A claim that the store has turned down may still stand in its queue, where it would turn others down.
+	if withdrawn && !errors.Is(w.err, ErrUnavailable) && !errors.Is(w.err, ErrClosed) {
+		limit := l.config.Timeout
+		if timedOut {
+			limit = withdrawalTimeout
+		}
+		_ = own.awaitRelease(ctx, limit) // a slow release goes on in the background
 	}
 	return w.err
 }

@@ -122,7 +122,7 @@ func (q *queue) frontLocked() *waiter {
 	return nil
 }
 
-func (q *queue) heldLocked() bool { return q.claim != nil && q.claim.state != claimWaiting }
+func (q *queue) heldLocked() bool { return q.claim != nil && q.claim.inUseLocked() }
 
 func (q *queue) enqueueLocked(w *waiter) error {
 	if w.mustNotWaitLocked(q.reason) {

@@ -56,6 +56,27 @@ func TestLazyLockerConnectsOnFirstUse(t *testing.T) {
 	})
 }
 
+func TestShortDeadlineOfALazyLockerReportsTheOutage(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		locker := locktest.New(t, func(_ context.Context, config driver.Config) (driver.Driver, error) {
+			if config.Offline {
+				return lazy.Offline(driver.Guarantees{Inspection: true, ResultBytes: 1}), nil
+			}
+			time.Sleep(3 * time.Millisecond)
+			return nil, driver.ErrUnavailable
+		}, distlock.WithLazyConnect())
+		calls := []func(context.Context) error{
+			func(ctx context.Context) error { _, err := locker.Mutex("job").TryLock(ctx); return err },
+			func(ctx context.Context) error { _, err := locker.MultiMutex([]string{"a", "b"}).Lock(ctx); return err },
+			func(ctx context.Context) error { _, err := locker.Inspect(ctx, "job"); return err },
+			func(ctx context.Context) error { _, err := once.TryDo(ctx, locker, "key", time.Hour, nil); return err },
+		}
+		for i := 1; i < 400; i++ {
+			expect(t, calls[i/7%len(calls)](locktest.Within(t, time.Duration(i%7)*time.Millisecond)), distlock.ErrUnavailable)
+		}
+	})
+}
+
 func TestLazyLockerRefusesWhatItsStoreTurnsOutToLack(t *testing.T) {
 	locker := locktest.Succeeds(openMistaken(t, driver.Info{}, distlock.WithLazyConnect()))(t)
 	defer func() { must(t, locker.Close()) }()

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/timing"
 )
 
 var nothingLeftBehind = property{"NothingLeftBehind", []check{
@@ -126,13 +127,29 @@ var cleanEnd = property{"CleanEnd", []check{
 		f.must(a.Close())
 		f.awaitEnd(lease.Context(), distlock.ErrClosed, prompt)
 		f.expect("the waiter", receive(f, "Lock returns", waiter, prompt).err, distlock.ErrClosed)
-		_, err := b.Mutex("held").TryLock(f.Context())
-		f.must(err)
+		f.take(b.Mutex("held").TryLock)
 		f.awaitClaims(1)
 		f.unlock(other)
-		_, err = a.Mutex(name).Lock(f.Context())
+		_, err := a.Mutex(name).Lock(f.Context())
 		f.expect("Lock after Close", err, distlock.ErrClosed)
 		f.must(a.Close())
+	}},
+	{"CloseLeavesAHolderTimeToStop", always, func(f *fixture) {
+		a, b := f.open(), f.open()
+		lease, err := a.Mutex(name).Lock(f.within(timeout))
+		f.must(err)
+		waiter := f.enqueue(b, 2)
+		closed := make(chan error, 1)
+		go func() { closed <- a.Close() }()
+		f.awaitEnd(lease.Context(), distlock.ErrClosed, prompt)
+		select {
+		case <-waiter:
+			timing.Miss(f.T, "the lock was handed on before its holder had stopped")
+		case <-time.After(settle):
+		}
+		_ = lease.Unlock(lease.Context()) // after a pause, Close may have released it
+		f.awaitGrant(waiter, prompt)
+		f.must(receive(f, "Close returns", closed, prompt))
 	}},
 	{"NoGoroutineIsLeft", always, func(f *fixture) { f.checkNoLeak(func(client) {}) }},
 	{"NoGoroutineIsLeftInAnOutage", network, func(f *fixture) { f.checkNoLeak(func(a client) { a.link.Blackhole() }) }},

@@ -128,9 +128,22 @@ func (f *fixture) lock(c client, name string) *distlock.Lease {
 
 func (f *fixture) take(lock lockFunc) *distlock.Lease {
 	f.Helper()
-	lease, err := lock(f.within(timeout))
+	lease, err := unlockingAtClose(f.within(timeout), lock)
 	f.must(err)
 	return lease
+}
+
+// unlockingAtClose calls lock, and unlocks as soon as Close asks, so that Close does not wait for a lease that a check has left.
+func unlockingAtClose(ctx context.Context, lock lockFunc) (*distlock.Lease, error) {
+	lease, err := lock(ctx)
+	if err == nil {
+		context.AfterFunc(lease.Context(), func() {
+			if errors.Is(context.Cause(lease.Context()), distlock.ErrClosed) {
+				_ = lease.Unlock(lease.Context()) // the context has ended, so the release goes on in the background
+			}
+		})
+	}
+	return lease, err
 }
 
 func (f *fixture) unlock(lease *distlock.Lease) {
@@ -221,7 +234,7 @@ func (f *fixture) start(ctx context.Context, c client) <-chan outcome {
 func (*fixture) startOn(ctx context.Context, lock lockFunc) <-chan outcome {
 	result := make(chan outcome, 1)
 	go func() {
-		lease, err := lock(ctx)
+		lease, err := unlockingAtClose(ctx, lock)
 		result <- outcome{lease, err}
 	}()
 	return result

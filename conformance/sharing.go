@@ -3,6 +3,7 @@ package conformance
 import (
 	"context"
 	"errors"
+	"fmt"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -226,6 +227,18 @@ var permits = property{"Permits", []check{
 		f.unlock(lease)
 		f.awaitClaims(0)
 		f.take(b.Semaphore(name, 5).TryLock)
+	}},
+	{"RefusedCallerLeavesNothingInTheWay", allOf(hasPermits, network), func(f *fixture) {
+		a, distant := f.open(), f.open()
+		f.take(a.Semaphore(name, 3).Lock)
+		f.cycle(distant, "warm")
+		distant.link.Delay(150 * time.Millisecond)
+		for _, try := range []lockFunc{distant.Semaphore(name, 5).TryLock, distant.RWMutex(name).TryRLock} {
+			if _, err := try(f.Context()); err == nil || errors.Is(err, distlock.ErrUnavailable) {
+				f.failWith(err, fmt.Sprintf("got %v, want a refusal", err))
+			}
+			f.unlock(f.take(a.Semaphore(name, 3).TryLock))
+		}
 	}},
 	{"CutOffHoldersComeBack", allOf(hasPermits, partitions), func(f *fixture) {
 		gone := f.openShortTTL()

@@ -133,7 +133,7 @@ func TestWaitsHoldsAndWaiters(t *testing.T) {
 
 func TestEachWayOfEndingHasItsOutcome(t *testing.T) {
 	simulated(t, func(t *testing.T, m telemetry, locker *distlock.Locker) {
-		locktest.Lock(t, locker, "job")
+		locktest.Succeeds(locker.Mutex("job").Lock(t.Context()))(t) // nobody unlocks it, so Close does after a tenth of the TTL
 		locktest.Refused(t, locker, "job")
 		_, _ = locker.Mutex("job").Lock(locktest.Within(t, time.Second))
 		canceled, cancel := context.WithCancel(t.Context())
@@ -145,7 +145,7 @@ func TestEachWayOfEndingHasItsOutcome(t *testing.T) {
 		<-waiter
 		const wait = "distlock.wait mode=exclusive name=job outcome="
 		m.hasSpans(wait+"acquired 0s-0s Unset", wait+"locked 0s-0s Unset", wait+"timeout 0s-1s Error", wait+"canceled 1s-1s Error",
-			wait+"closed 1s-2s Error", "distlock.hold mode=exclusive name=job outcome=closed 0s-2s Error")
+			wait+"closed 1s-2s Error", "distlock.hold mode=exclusive name=job outcome=closed 0s-5s Error")
 		if waiters := m.metrics()["distlock.waiters mode=exclusive"]; waiters != "0" {
 			t.Errorf("%s waiters are left", waiters)
 		}

@@ -74,7 +74,7 @@ func TestTerminal(t *testing.T) {
 			s.sees("ran", prompt)
 		},
 		"SuspendsAndResumesTheCommand": func(t *testing.T) {
-			s := newUser(t, "").shell().types(asking + "\n").sees("inside")
+			s := newFileUser(t).shell().types(asking + "\n").sees("inside")
 			s.types("one\n").sees("got one").types(suspend).sees("Stopped", prompt)
 			s.types("distlock run -n job true; echo status $?\n").sees("status 1", prompt)
 			s.types("fg\ntwo\n").sees("got two", prompt).types("echo status $?\n").sees("status 0")
@@ -96,7 +96,7 @@ func TestTerminal(t *testing.T) {
 			}
 		},
 		"IsLentWithinAScript": func(t *testing.T) {
-			u := newUser(t, "")
+			u := newFileUser(t)
 			locktest.Must(t, os.WriteFile(u.dir+"/script", []byte(asking+"\nread -r a; echo \"after $a\"\n"), 0o600))
 			s := u.shell().types("sh script\n").sees("inside").types("one\n").sees("got one").types(suspend).sees("Stopped", prompt)
 			s.types("fg\ntwo\nthree\n").sees("got two", "after three", prompt)
@@ -110,7 +110,7 @@ func TestTerminal(t *testing.T) {
 			u.run("distlock run job true", 0)
 		},
 		"IsNotTakenByABackgroundJob": func(t *testing.T) {
-			s := newUser(t, "").shell().types("set -b; "+asking+" &\n").sees("inside", "Stopped")
+			s := newFileUser(t).shell().types("set -b; "+asking+" &\n").sees("inside", "Stopped")
 			s.types("fg\none\ntwo\n").sees("got one", "got two", prompt)
 		},
 		"WithoutAShellCannotBeSuspended": func(t *testing.T) {

@@ -30,34 +30,36 @@ import (
 	"github.com/distlock/distlock/gocronlock"
 )
 
-// drainTimeout, together with the 5 s of Close, must fit in the pod's grace period.
+// drainTimeout, together with -linger and the 5 s of Close, must fit in the pod's grace period.
 const drainTimeout = 15 * time.Second
 
 func main() {
 	url := flag.String("url", os.Getenv("LOCK_URL"), "the lock store (default $LOCK_URL)")
 	listen := flag.String("listen", "127.0.0.1:8080", "the address at which other replicas reach this one")
 	orders := flag.String("orders", "orders.txt", "the file that all replicas share, in place of a database")
+	cron := flag.String("cron", "0 * * * * *", "when to send the report, with seconds")
+	linger := flag.Duration("linger", 5*time.Second, "how long to take new requests after SIGTERM, while the pod's endpoint is being removed")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	err := run(ctx, *url, *listen, *orders)
+	err := run(ctx, *url, *listen, *orders, *cron, *linger)
 	if stop(); err != nil {
 		fmt.Fprintln(os.Stderr, "service:", err)
 		os.Exit(1)
 	}
 }
 
-func run(ctx context.Context, url, listen, orders string) (err error) {
+func run(ctx context.Context, url, listen, orders, cron string, linger time.Duration) (err error) {
 	locker, err := distlock.Open(ctx, url, distlock.WithLazyConnect(), distlock.WithLogger(slog.Default()))
 	if err != nil {
 		return err
 	}
-	defer func() { err = errors.Join(err, locker.Close()) }() // last, when nothing needs a lock any more
+	defer func() { err = errors.Join(err, locker.Close()) }() // it waits for the releases if Shutdown has run out of time
 	listener, err := net.Listen("tcp", listen)
 	if err != nil {
 		return err
 	}
 	s := &service{locker: locker, address: listener.Addr().String(), orders: orders}
-	scheduler, err := s.schedule()
+	scheduler, err := s.schedule(cron)
 	if err != nil {
 		return err
 	}
@@ -75,23 +77,28 @@ func run(ctx context.Context, url, listen, orders string) (err error) {
 	if cause := context.Cause(ctx); !errors.Is(cause, context.Canceled) {
 		err = cause
 	}
-	draining, cancel := context.WithTimeout(context.Background(), drainTimeout)
+	draining, cancel := context.WithTimeout(context.Background(), linger+drainTimeout)
 	defer cancel()
-	err = errors.Join(err, server.Shutdown(draining), scheduler.ShutdownWithContext(draining))
+	stopped := make(chan error, 1)
+	go func() { // first, so that a dying pod wins no tick
+		stopped <- scheduler.ShutdownWithContext(draining)
+		slog.Info("the scheduler has stopped")
+	}()
+	time.Sleep(linger)
+	err = errors.Join(err, server.Shutdown(draining), <-stopped, locker.Shutdown(draining))
 	background.Wait()
 	return err
 }
 
-func (s *service) schedule() (gocron.Scheduler, error) {
-	oncePerTick, err := gocronlock.New(s.locker)
+func (s *service) schedule(cron string) (gocron.Scheduler, error) {
+	scheduler, err := gocron.NewScheduler()
 	if err != nil {
 		return nil, err
 	}
-	scheduler, err := gocron.NewScheduler(gocron.WithDistributedLocker(oncePerTick))
-	if err != nil {
-		return nil, err
-	}
-	_, err = scheduler.NewJob(gocron.CronJob("* * * * *", false), gocron.NewTask(func() { slog.Info("sending the report") }), gocron.WithName("report"))
+	_, err = gocronlock.NewJob(scheduler, s.locker, "report", gocron.CronJob(cron, true), func(ctx context.Context) error {
+		slog.InfoContext(ctx, "sending the report")
+		return nil
+	})
 	scheduler.Start()
 	return scheduler, err
 }

@@ -40,17 +40,35 @@ func ask(t *testing.T, method, url, key string) (status int, body string) {
 	return response.StatusCode, strings.TrimSpace(string(text))
 }
 
+func start(t *testing.T, log io.Writer, arguments ...string) (url string, replica *exec.Cmd) {
+	replica = exec.CommandContext(t.Context(), locktest.Succeeds(os.Executable())(t), append(arguments, "-listen", "127.0.0.1:0")...)
+	replica.Env, replica.Stderr = append(os.Environ(), asProgram+"=1", "GORACE=atexit_sleep_ms=0"), log
+	output := bufio.NewReader(locktest.Succeeds(replica.StdoutPipe())(t))
+	locktest.Must(t, replica.Start())
+	t.Cleanup(func() { _ = replica.Wait() })
+	return strings.TrimSpace(locktest.Succeeds(output.ReadString('\n'))(t)), replica
+}
+
+func TestDyingReplicaTakesRequestsButNoTicks(t *testing.T) {
+	locktest.Slow(t)
+	t.Parallel()
+	var log locktest.Log
+	url, replica := start(t, &log, "-url", "mem://", "-orders", filepath.Join(t.TempDir(), "orders"), "-cron", "* * * * * *", "-linger", "1h")
+	locktest.Eventually(t, "the job runs", func() bool { return log.Has("sending the report") })
+	locktest.Must(t, replica.Process.Signal(syscall.SIGTERM))
+	locktest.Eventually(t, "the scheduler stops", func() bool { return log.Has("the scheduler has stopped") })
+	if status, body := ask(t, "POST", url+"/orders?item=tea", "key"); status != http.StatusCreated {
+		t.Errorf("got %d %q", status, body)
+	}
+}
+
 func TestThreeReplicasOutliveTheirLeaderAndTheirStore(t *testing.T) {
 	store, orders := testserver.Redis(t, "--appendonly", "yes", "--appendfsync", "always"), filepath.Join(t.TempDir(), "orders")
 	store.Kill()
 	replicas := map[string]*exec.Cmd{}
 	for range 3 {
-		replica := exec.CommandContext(t.Context(), locktest.Succeeds(os.Executable())(t), "-url", "redis://"+store.Address+"?ttl=2s", "-listen", "127.0.0.1:0", "-orders", orders)
-		replica.Env, replica.Stderr = append(os.Environ(), asProgram+"=1", "GORACE=atexit_sleep_ms=0"), t.Output()
-		output := bufio.NewReader(locktest.Succeeds(replica.StdoutPipe())(t))
-		locktest.Must(t, replica.Start())
-		t.Cleanup(func() { _ = replica.Wait() })
-		replicas[strings.TrimSpace(locktest.Succeeds(output.ReadString('\n'))(t))] = replica
+		url, replica := start(t, t.Output(), "-url", "redis://"+store.Address+"?ttl=2s", "-orders", orders, "-linger", "0s")
+		replicas[url] = replica
 	}
 	allAnswer := func(method, path string, want int) {
 		t.Helper()

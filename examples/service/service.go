@@ -41,12 +41,10 @@ func (s *service) routes() http.Handler {
 		}
 	})
 	mux.HandleFunc("POST /orders", s.placeOrder)
-	return idempotency.Middleware(s.locker, idempotency.WithKeyRequired(), idempotency.WithKeepIf(func(status int, _ http.Header) bool {
-		return status != http.StatusServiceUnavailable
-	}))(mux)
+	return idempotency.Middleware(s.locker, idempotency.WithKeyRequired())(mux)
 }
 
-// placeOrder answers 503 only if it has done nothing, so that such an answer need not be kept.
+// placeOrder sends Retry-After only if it has done nothing, so that the middleware does not keep such an answer.
 func (s *service) placeOrder(w http.ResponseWriter, r *http.Request) {
 	status, number := http.StatusServiceUnavailable, 0
 	err := s.locker.Do(r.Context(), "service:orders", func(context.Context) (err error) {
@@ -55,6 +53,9 @@ func (s *service) placeOrder(w http.ResponseWriter, r *http.Request) {
 		return err
 	}, distlock.WithWait(5*time.Second))
 	if number == 0 {
+		if status == http.StatusServiceUnavailable {
+			w.Header().Set("Retry-After", "1")
+		}
 		http.Error(w, err.Error(), status)
 		return
 	}

@@ -2,12 +2,15 @@
 package lazy
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/failure"
 )
 
 // ConnectTimeout is how long one attempt to connect may take. It needs many round trips, so it does not depend on the TTL.
@@ -15,6 +18,8 @@ const ConnectTimeout = 10 * time.Second
 
 // The attempts to connect begin at least this far apart, however many callers want one.
 const attemptInterval = 100 * time.Millisecond
+
+var errConnecting = fmt.Errorf("%w: not connected yet", driver.ErrUnavailable)
 
 // A Store is a driver that has connected, together with its Info.
 type Store struct {
@@ -29,8 +34,9 @@ type Conn struct {
 	life    context.Context
 	end     context.CancelFunc
 
-	mu     sync.Mutex // guards latest
-	latest *attempt
+	mu      sync.Mutex // guards the fields below
+	latest  *attempt
+	failure error // of the attempt before latest
 }
 
 type attempt struct {
@@ -67,8 +73,18 @@ func (c *Conn) Get(ctx context.Context) (*Store, error) {
 	case <-a.done:
 		return c.Current(), a.err
 	case <-ctx.Done():
-		return nil, ctx.Err()
+		return nil, failure.Join(ctx.Err(), c.Failure())
 	}
+}
+
+// Failure says why there is no store, for a caller whose context has ended. It is nil before the first attempt, and after one has succeeded.
+func (c *Conn) Failure() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.latest == nil || c.Current() != nil {
+		return nil
+	}
+	return cmp.Or(c.failure, errConnecting)
 }
 
 // join returns the attempt that is under way or has succeeded, or else starts one.
@@ -85,6 +101,7 @@ func (c *Conn) join() *attempt {
 		if c.latest.err == nil {
 			return c.latest
 		}
+		c.failure = c.latest.err
 		if rested := c.latest.begins.Add(attemptInterval); rested.After(next.begins) {
 			next.begins = rested
 		}

@@ -16,8 +16,8 @@ import (
 func StoreOneOfEach(t testing.TB, locker *distlock.Locker, look func()) {
 	t.Helper()
 	ctx := Within(t, Timeout)
-	Succeeds(locker.RWMutex("reader").RLock(ctx))(t)
-	Succeeds(locker.Semaphore("permit", 3).Lock(ctx))(t)
+	UnlockAtClose(Succeeds(locker.RWMutex("reader").RLock(ctx))(t))
+	UnlockAtClose(Succeeds(locker.Semaphore("permit", 3).Lock(ctx))(t))
 	Succeeds(once.Do(ctx, locker, "done/1", time.Hour, func(context.Context) ([]byte, error) { return []byte("value"), nil }))(t)
 	Succeeds(once.Do(ctx, locker, "running", time.Hour, func(context.Context) ([]byte, error) { look(); return nil, nil }))(t)
 }

@@ -123,12 +123,22 @@ func OpenFails(t testing.TB, url string, words ...string) error {
 	return err
 }
 
-// Lock waits for a lock.
+// UnlockAtClose unlocks as soon as Close asks, so that Close does not wait for a lease that a test has left.
+func UnlockAtClose(lease *distlock.Lease) *distlock.Lease {
+	context.AfterFunc(lease.Context(), func() {
+		if errors.Is(context.Cause(lease.Context()), distlock.ErrClosed) {
+			_ = lease.Unlock(lease.Context()) // the context has ended, so the release goes on in the background
+		}
+	})
+	return lease
+}
+
+// Lock waits for a lock, which is unlocked at Close.
 func Lock(t testing.TB, locker *distlock.Locker, name string) *distlock.Lease {
 	t.Helper()
 	lease, err := locker.Mutex(name).Lock(Within(t, Timeout))
 	Must(t, err)
-	return lease
+	return UnlockAtClose(lease)
 }
 
 // Cycle locks and unlocks, and returns the token.
@@ -158,6 +168,9 @@ func Start(ctx context.Context, locker *distlock.Locker, name string) <-chan Out
 	result := make(chan Outcome, 1)
 	go func() {
 		lease, err := locker.Mutex(name).Lock(ctx)
+		if err == nil {
+			UnlockAtClose(lease)
+		}
 		result <- Outcome{lease, err}
 	}()
 	return result
