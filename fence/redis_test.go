@@ -9,6 +9,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/fence/redisfence"
+	"github.com/distlock/distlock/internal/faultnet"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 )
@@ -46,6 +47,18 @@ func TestRedis(t *testing.T) {
 		}
 		wantMention(t, redisfence.Do(ctx, client, "cart", 2, "INCR").Err(), "WRONGTYPE")
 		wantMention(t, redisfence.Do(ctx, client, "cart", 2, "HSTE").Err(), "Unknown Redis command")
+	})
+	t.Run("LostReplyRunsTheCommandOnce", func(t *testing.T) {
+		link := locktest.Succeeds(faultnet.New())(t)
+		defer link.Close()
+		distant := redis.NewClient(&redis.Options{Addr: address, Dialer: link.Dial})
+		defer func() { _ = distant.Close() }()
+		locktest.Must(t, redisfence.Do(ctx, distant, "count", 2, "INCR").Err())
+		link.LoseReply(0)
+		err := redisfence.Do(ctx, distant, "count", 2, "INCR").Err()
+		if count := client.Get(ctx, "count").Val(); count != "2" || err == nil {
+			t.Errorf("two calls counted to %s, and the second returned %v", count, err)
+		}
 	})
 	t.Run("ReadAndDeleteKeepOldHoldersOut", func(t *testing.T) {
 		locktest.Must(t, data.add(ctx, "draft", 1, "x"))

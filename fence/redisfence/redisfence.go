@@ -33,7 +33,8 @@ var (
 // through Do too; otherwise an old holder can write between your read and your write.
 //
 // The reply is the command's own, redis.Nil included. It passes through Lua,
-// which rounds an integer beyond 2^53.
+// which rounds an integer beyond 2^53. The command is sent only once, so after
+// a network error it may or may not have run.
 func Do(ctx context.Context, client redis.UniversalClient, key string, token int64, command string, arguments ...any) *redis.Cmd {
 	reply := redis.NewCmd(ctx)
 	err := guard.Check(key, token, func() (int64, error) {
@@ -41,7 +42,7 @@ func Do(ctx context.Context, client redis.UniversalClient, key string, token int
 			return 0, errors.New("the Redis client is nil")
 		}
 		fenceKey := fenceOf(key)
-		reply = guarded.Run(ctx, client, []string{key, fenceKey}, append([]any{token, command}, arguments...)...)
+		reply = runGuarded(ctx, client, append([]any{key, fenceKey, token, command}, arguments...))
 		if !redis.HasErrorPrefix(reply.Err(), refused) {
 			return token, nil
 		}
@@ -56,6 +57,25 @@ func Do(ctx context.Context, client redis.UniversalClient, key string, token int
 		reply.SetErr(err)
 	}
 	return reply
+}
+
+// A sentOnce is a command that go-redis does not repeat after a lost reply, when it may have run already.
+type sentOnce struct{ *redis.Cmd }
+
+func (sentOnce) NoRetry() bool { return true }
+
+// runGuarded takes the script's two keys and then its arguments.
+func runGuarded(ctx context.Context, client redis.UniversalClient, arguments []any) *redis.Cmd {
+	send := func(command, script string) *redis.Cmd {
+		reply := redis.NewCmd(ctx, append([]any{command, script, 2}, arguments...)...)
+		reply.SetFirstKeyPos(3)
+		_ = client.Process(ctx, sentOnce{reply}) // the reply has the error
+		return reply
+	}
+	if reply := send("evalsha", guarded.Hash()); !redis.HasErrorPrefix(reply.Err(), "NOSCRIPT") {
+		return reply
+	}
+	return send("eval", guardedLua)
 }
 
 // fenceOf returns the key that records key's newest token. It is a stored format.
