@@ -22,6 +22,7 @@ func TestMistypedListOfHostsNamesItsCause(t *testing.T) {
 		"in brackets or quotes":     {"LOGIN@[A:1,B:2]", "LOGIN@(A,B)", "tcp(A:1,B:2)", `"A:1","B:2"`, "{A,B}"},
 		"several ports":             {"LOGIN@A:1,2,3", "A:1-3"},
 		"a parameter for each host": {"LOGIN@?host=A:1&host=B:2"},
+		"addr has several hosts":    {"LOGIN@A:1?addr=B:2,B:3"},
 		"out of place":              {"A:1,B:2,ssl=false", "A:1,B:2,password=" + locktest.Secret},
 		"master_name":               {"LOGIN@A:1,B:2#primary"},
 	} {

@@ -61,7 +61,7 @@ func (a *redisURL) takeCommon(s *store) (err error) {
 		a.User = url.UserPassword("", a.User.Username()) // as redis-cli reads redis://PASSWORD@HOST
 	}
 	a.username, a.password = lockurl.TakeCredentials(a.URL)
-	a.Hosts = append(a.Hosts, strings.Fields(strings.ReplaceAll(strings.Join(a.Params["addr"], ","), ",", " "))...)
+	a.Hosts = append(a.Hosts, a.Params["addr"]...)
 	a.Params.Del("addr")
 	product, _, _ := strings.Cut(a.Scheme, "+")
 	secure := product == "rediss" || product == "valkeys"

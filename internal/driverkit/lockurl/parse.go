@@ -130,6 +130,8 @@ func parseParams(query string, literal bool) (url.Values, error) {
 			return nil, errMisplaced
 		case !isPassword(key) && !isHostParam(key) && hostInValue.MatchString(value):
 			return nil, hostListError("a host in the URL follows a parameter, so give the parameters last, with any comma inside them as %2C")
+		case key == "addr" && strings.ContainsAny(decoded, ",;"):
+			return nil, hostListError("the parameter addr has several hosts, so list the hosts before the path")
 		case keyErr != nil || valueErr != nil || strings.Contains(key, ";") || asQuery && strings.ContainsAny(value, ";#"):
 			return nil, errEncoding
 		case !isPassword(key):
