@@ -110,7 +110,7 @@ func startsLazily(t *testing.T, url string) {
 		t.Errorf("Ping: %v", err)
 	}
 	link.Heal()
-	locktest.Succeeds(locker.Mutex("job", distlock.WithLabel("10.0.0.7:80")).Lock(locktest.Within(t, locktest.Timeout)))(t)
+	locktest.UnlockAtClose(locktest.Succeeds(locker.Mutex("job", distlock.WithLabel("10.0.0.7:80")).Lock(locktest.Within(t, locktest.Timeout)))(t))
 	if !locker.Guarantees().Inspection {
 		return
 	}

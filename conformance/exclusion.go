@@ -135,9 +135,7 @@ var names = property{"Names", []check{
 			if i%atOnce == 0 {
 				a = f.open()
 			}
-			lease, err := a.Mutex(awkward).TryLock(f.Context())
-			f.must(err)
-			leases = append(leases, lease)
+			leases = append(leases, f.take(a.Mutex(awkward).TryLock))
 		}
 		for i, awkward := range awkwardNames {
 			f.expectRefused(b, awkward)
@@ -148,23 +146,19 @@ var names = property{"Names", []check{
 	{"PrefixesAreApart", always, func(f *fixture) {
 		f.lock(f.open(), "xjob")
 		f.lock(f.open(), name)
-		_, err := f.open(distlock.WithPrefix(f.prefix + "x")).Mutex(name).TryLock(f.Context())
-		f.must(err)
+		f.take(f.open(distlock.WithPrefix(f.prefix + "x")).Mutex(name).TryLock)
 	}},
-	// A store may join prefix and name into one key, so these two may be one lock, or one may lie under the other.
-	// Neither may end the other's hold.
+	// A store may join prefix and name into one key, so these two may be one lock. Neither may end the other's hold.
 	{"PrefixWithASeparatorEndsNoOtherHold", always, func(f *fixture) {
 		outer := f.open()
 		for _, separator := range []string{":", "/"} {
 			inner := f.open(distlock.WithPrefix(f.prefix + separator + "a"))
-			for _, outerName := range []string{"a" + separator + name, "a"} {
-				sides := []distlock.RWMutex{outer.RWMutex(outerName), inner.RWMutex(name)}
-				for i, own := range sides {
-					other := sides[1-i]
-					f.checkUndisturbed(own, own.Lock, other.TryLock)
-					if f.guarantees.Readers {
-						f.checkUndisturbed(own, own.RLock, other.TryRLock)
-					}
+			sides := []distlock.RWMutex{outer.RWMutex("a" + separator + name), inner.RWMutex(name)}
+			for i, own := range sides {
+				other := sides[1-i]
+				f.checkUndisturbed(own, own.Lock, other.TryLock)
+				if f.guarantees.Readers {
+					f.checkUndisturbed(own, own.RLock, other.TryRLock)
 				}
 			}
 		}

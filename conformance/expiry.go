@@ -110,7 +110,7 @@ var renewal = property{"Renewal", []check{
 	{"HolderOutlastsItsTTLAndItsContext", always, func(f *fixture) {
 		a, b := f.openShortTTL(), f.openShortTTL()
 		ctx, cancel := context.WithTimeout(context.WithValue(f.Context(), valueKey{}, "kept"), timeout)
-		lease, err := a.Mutex(name).Lock(ctx)
+		lease, err := unlockingAtClose(ctx, a.Mutex(name).Lock)
 		cancel()
 		f.must(err)
 		if _, limited := lease.Context().Deadline(); limited || lease.Context().Value(valueKey{}) != "kept" {

@@ -139,9 +139,7 @@ var inspection = property{"Inspection", []check{
 	{"SharedHoldersAreShownAndBrokenAlone", allOf(hasInspection, hasPermits), func(f *fixture) {
 		var leases []*distlock.Lease
 		for _, owner := range []string{"0", "1"} {
-			lease, err := f.open(distlock.WithOwner(owner), distlock.WithTTL(f.TTL)).Semaphore(name, 2).Lock(f.within(timeout))
-			f.must(err)
-			leases = append(leases, lease)
+			leases = append(leases, f.take(f.open(distlock.WithOwner(owner), distlock.WithTTL(f.TTL)).Semaphore(name, 2).Lock))
 		}
 		operator := f.open()
 		waiter := f.startOn(f.Context(), f.open().Semaphore(name, 2).Lock)

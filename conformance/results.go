@@ -164,8 +164,8 @@ var results = property{"Results", []check{
 var declared = property{"Declared", []check{
 	{"WhatIsNotOfferedIsRefused", always, func(f *fixture) {
 		a, g := f.open(), f.guarantees
-		_, readErr := a.RWMutex("read").RLock(f.Context())
-		_, permitErr := a.Semaphore("permit", 2).Lock(f.Context())
+		_, readErr := unlockingAtClose(f.Context(), a.RWMutex("read").RLock)
+		_, permitErr := unlockingAtClose(f.Context(), a.Semaphore("permit", 2).Lock)
 		_, inspectErr := a.Inspect(f.Context(), name)
 		_, onceErr := once.Do(f.Context(), a.Locker, name, time.Second, returning(""))
 		for _, call := range []struct {

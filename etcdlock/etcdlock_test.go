@@ -55,7 +55,7 @@ func TestNewLeavesTheClientAsItIs(t *testing.T) {
 	locktest.Contend(t, []*distlock.Locker{locker, locker, other}, "job", 20)
 	locktest.Lock(t, locker, "job")
 	locktest.Must(t, locker.Close())
-	locktest.Succeeds(other.Mutex("job").TryLock(t.Context()))(t)
+	locktest.UnlockAtClose(locktest.Succeeds(other.Mutex("job").TryLock(t.Context()))(t))
 	locktest.Succeeds(client.Get(t.Context(), "anything"))(t)
 	if _, err := etcdlock.New(t.Context(), nil); err == nil {
 		t.Error("a nil client was accepted")

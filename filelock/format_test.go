@@ -66,7 +66,7 @@ func TestFormatOfClaims(t *testing.T) {
 	reading := make(chan locktest.Outcome, 1)
 	go func() {
 		lease, err := reader.RWMutex("job").RLock(t.Context())
-		reading <- locktest.Outcome{Lease: lease, Err: err}
+		reading <- locktest.Outcome{Lease: locktest.UnlockAtClose(lease), Err: err}
 	}()
 	hasFiles(t, dir, held, metadataFile("wait-s", "shared", ""), lock)
 	locktest.Must(t, lease.Unlock(t.Context()))

@@ -31,7 +31,7 @@ func holders(t *testing.T, locker *distlock.Locker, want int) []distlock.Claiman
 
 func TestBreakEndsOnlyTheReadersThatItAnnounced(t *testing.T) {
 	locker := locktest.Open(t, "file://"+t.TempDir()+"?ttl=2s")
-	read := func() *distlock.Lease { return locktest.Succeeds(locker.RWMutex("job").RLock(t.Context()))(t) }
+	read := func() *distlock.Lease { return locktest.UnlockAtClose(locktest.Succeeds(locker.RWMutex("job").RLock(t.Context()))(t)) }
 	first, alone := read(), holders(t, locker, 1)[0]
 	second := read()
 	if err := locker.Break(t.Context(), alone); err == nil || !strings.Contains(err.Error(), "more readers") {
@@ -139,8 +139,8 @@ func TestEmptyPrefixShowsOtherProgramsAndBreaksNothing(t *testing.T) {
 func TestEachClaimShowsItsOwnLabel(t *testing.T) {
 	url := "file://" + t.TempDir()
 	locker, other := locktest.Open(t, url, distlock.WithOwner("billing")), locktest.Open(t, url)
-	locktest.Succeeds(locker.RWMutex("job", distlock.WithLabel("10.0.0.1:80")).RLock(t.Context()))(t)
-	locktest.Succeeds(locker.RWMutex("job").RLock(t.Context()))(t)
+	locktest.UnlockAtClose(locktest.Succeeds(locker.RWMutex("job", distlock.WithLabel("10.0.0.1:80")).RLock(t.Context()))(t))
+	locktest.UnlockAtClose(locktest.Succeeds(locker.RWMutex("job").RLock(t.Context()))(t))
 	go func() { _, _ = other.Mutex("job", distlock.WithLabel("next")).Lock(t.Context()) }()
 	locktest.Eventually(t, "the labels are shown", func() bool {
 		line := locktest.Succeeds(locker.Inspect(t.Context(), "job"))(t)

@@ -72,7 +72,7 @@ func TestStoredFormat(t *testing.T) {
 		t.Errorf("the server's id is %q", stored)
 	}
 	ask(t, server, "set distlock:job 0 0 15\r\ndistlock:vacant")
-	locktest.Succeeds(locker.Mutex("job").TryLock(t.Context()))(t)
+	locktest.UnlockAtClose(locktest.Succeeds(locker.Mutex("job").TryLock(t.Context()))(t))
 }
 
 func TestEmptyPrefixSharesLocksWithPlainAdd(t *testing.T) {
@@ -218,7 +218,7 @@ func TestLateCASChangesNothing(t *testing.T) {
 		locktest.Must(t, a.Close())
 		deliver()
 		locktest.Eventually(t, "the server rejects it", rejected("cas_misses"))
-		locktest.Succeeds(b.Mutex("job").TryLock(t.Context()))(t)
+		locktest.UnlockAtClose(locktest.Succeeds(b.Mutex("job").TryLock(t.Context()))(t))
 	})
 }
 

@@ -60,10 +60,9 @@ func TestOnlyLockersWithOneNameShareLocks(t *testing.T) {
 		{"mem://one", "mem://two", nil},
 		{"mem://shop", "MEM://Shop/", distlock.ErrLocked},
 	} {
-		if _, err := locktest.Open(t, c.first).Mutex("job").Lock(t.Context()); err != nil {
-			t.Fatal(err)
-		}
-		if _, err := locktest.Open(t, c.second).Mutex("job").TryLock(t.Context()); !errors.Is(err, c.want) {
+		locktest.Lock(t, locktest.Open(t, c.first), "job")
+		lease, err := locktest.Open(t, c.second).Mutex("job").TryLock(t.Context())
+		if locktest.UnlockAtClose(lease); !errors.Is(err, c.want) {
 			t.Errorf("%s and %s: got %v, want %v", c.first, c.second, err, c.want)
 		}
 	}

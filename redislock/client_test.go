@@ -82,7 +82,7 @@ func TestFailoverClusterClientSharesLocks(t *testing.T) {
 	timing.Run(t, "RenewsInBothSets", func(t *testing.T) {
 		old, brief := newLocker(t, client), newLocker(t, client, distlock.WithTTL(2*time.Second))
 		redislock.UseSlotKeys(old)
-		locktest.Lasts(t, locktest.Succeeds(brief.Semaphore("renewed", 2).Lock(t.Context()))(t), 2500*time.Millisecond)
+		locktest.Lasts(t, locktest.UnlockAtClose(locktest.Succeeds(brief.Semaphore("renewed", 2).Lock(t.Context()))(t)), 2500*time.Millisecond)
 		locktest.Must(t, locktest.Succeeds(old.Semaphore("renewed", 2).TryLock(t.Context()))(t).Unlock(t.Context()))
 		locktest.Refused(t, old, "renewed")
 	})

@@ -56,11 +56,11 @@ func TestLockDelayLetsTheOldHolderBeToldFirst(t *testing.T) {
 			if waited := time.Since(began); waited < delay || lease.Context().Err() == nil || next.Token() <= lease.Token() {
 				t.Errorf("token %d was granted after %v, and the holder of token %d has the error %v", next.Token(), waited, lease.Token(), lease.Context().Err())
 			}
-			locktest.Succeeds(other.Mutex("new", distlock.WithWait(0)).Lock(t.Context()))(t)
+			locktest.UnlockAtClose(locktest.Succeeds(other.Mutex("new", distlock.WithWait(0)).Lock(t.Context()))(t))
 			// A server that has only restarted needs no new delay for a prefix that it has never seen.
 			if name == "restart" {
 				locktest.Lasts(t, next, delay)
-				locktest.Succeeds(locktest.Open(t, url+"&prefix=new").Mutex("job").TryLock(t.Context()))(t)
+				locktest.UnlockAtClose(locktest.Succeeds(locktest.Open(t, url+"&prefix=new").Mutex("job").TryLock(t.Context()))(t))
 			}
 		}
 	}

@@ -104,7 +104,7 @@ func TestNewLeavesTheClientAsItIs(t *testing.T) {
 	locktest.Contend(t, []*distlock.Locker{locker, locker, other}, "job", 20)
 	locktest.Lock(t, locker, "job")
 	locktest.Must(t, locker.Close())
-	locktest.Succeeds(other.Mutex("job").TryLock(t.Context()))(t)
+	locktest.UnlockAtClose(locktest.Succeeds(other.Mutex("job").TryLock(t.Context()))(t))
 	locktest.Must(t, client.Ping(t.Context()).Err())
 
 	ring := redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"only": server.Address}})

@@ -104,7 +104,11 @@ func TestRequests(t *testing.T) {
 		link.Delay(50 * time.Millisecond)
 		results := make(chan error)
 		for i := range 100 {
-			go func() { _, err := locker.Mutex(fmt.Sprint(name, i), label).TryLock(t.Context()); results <- err }()
+			go func() {
+				lease, err := locker.Mutex(fmt.Sprint(name, i), label).TryLock(t.Context())
+				locktest.UnlockAtClose(lease)
+				results <- err
+			}()
 		}
 		for range 100 {
 			locktest.Must(t, <-results)

@@ -51,7 +51,7 @@ func TestRestoredSessionDoesNotKeepALockThatWasReleased(t *testing.T) {
 	}
 	link.Redirect(restored.Address)
 	locktest.Cycle(t, locker, "another")
-	locktest.Succeeds(other.Mutex("job").TryLock(t.Context()))(t)
+	locktest.UnlockAtClose(locktest.Succeeds(other.Mutex("job").TryLock(t.Context()))(t))
 }
 
 func TestServerComesBackWithOtherSessionTimeouts(t *testing.T) {

@@ -157,7 +157,7 @@ func keepsASessionWithinWhatTheServerCanDelete(t *testing.T, server *testserver.
 			break
 		}
 		locktest.Must(t, err)
-		leases = append(leases, lease)
+		leases = append(leases, locktest.UnlockAtClose(lease))
 	}
 	if len(leases) != 319 {
 		t.Fatalf("it took %d locks", len(leases))

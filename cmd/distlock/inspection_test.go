@@ -32,7 +32,7 @@ func TestTablesAndJSON(t *testing.T) {
 
 	locker := locktest.Open(t, u.url, distlock.WithOwner("billing"))
 	token := locktest.Lock(t, locker, "job").Token()
-	locktest.Succeeds(locker.RWMutex("catalogue").RLock(t.Context()))(t)
+	locktest.UnlockAtClose(locktest.Succeeds(locker.RWMutex("catalogue").RLock(t.Context()))(t))
 	locktest.Start(t.Context(), locktest.Open(t, u.url, distlock.WithOwner("next")), "job")
 	u.awaitWaiter("job")
 

@@ -123,8 +123,11 @@ func OpenFails(t testing.TB, url string, words ...string) error {
 	return err
 }
 
-// UnlockAtClose unlocks as soon as Close asks, so that Close does not wait for a lease that a test has left.
+// UnlockAtClose unlocks as soon as Close asks, so that Close does not wait for a lease that a test has left. lease may be nil.
 func UnlockAtClose(lease *distlock.Lease) *distlock.Lease {
+	if lease == nil {
+		return nil
+	}
 	context.AfterFunc(lease.Context(), func() {
 		if errors.Is(context.Cause(lease.Context()), distlock.ErrClosed) {
 			_ = lease.Unlock(lease.Context()) // the context has ended, so the release goes on in the background
@@ -138,13 +141,18 @@ func Lock(t testing.TB, locker *distlock.Locker, name string) *distlock.Lease {
 	t.Helper()
 	lease, err := locker.Mutex(name).Lock(Within(t, Timeout))
 	Must(t, err)
+	t.Cleanup(func() {
+		if errors.Is(context.Cause(lease.Context()), distlock.ErrLost) {
+			_ = lease.Unlock(lease.Context()) // Close would wait for a lost lease too
+		}
+	})
 	return UnlockAtClose(lease)
 }
 
 // Cycle locks and unlocks, and returns the token.
 func Cycle(t testing.TB, locker *distlock.Locker, name string) int64 {
 	t.Helper()
-	lease := Lock(t, locker, name)
+	lease := Succeeds(locker.Mutex(name).Lock(Within(t, Timeout)))(t)
 	Must(t, lease.Unlock(t.Context()))
 	return lease.Token()
 }
@@ -168,10 +176,7 @@ func Start(ctx context.Context, locker *distlock.Locker, name string) <-chan Out
 	result := make(chan Outcome, 1)
 	go func() {
 		lease, err := locker.Mutex(name).Lock(ctx)
-		if err == nil {
-			UnlockAtClose(lease)
-		}
-		result <- Outcome{lease, err}
+		result <- Outcome{UnlockAtClose(lease), err}
 	}()
 	return result
 }
