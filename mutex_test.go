@@ -12,6 +12,20 @@ import (
 	"github.com/distlock/distlock/internal/testkit/simstore"
 )
 
+func TestRefusedCallerWaitsForASlowWithdrawal(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		store.Inject(fault{There: time.Second}, "release")
+		locktest.Succeeds(store.open(t).Semaphore("job", 2).Lock(t.Context()))(t)
+		for _, try := range []func(context.Context) (*distlock.Lease, error){locker.Semaphore("job", 5).Lock, locker.RWMutex("job").TryRLock} {
+			began := time.Now()
+			if _, err := try(t.Context()); err == nil {
+				t.Fatal("it was not refused")
+			}
+			equal(t, "returned after", time.Since(began), time.Second)
+		}
+	})
+}
+
 func TestLostReplyIsRecoveredWithOneClaim(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		store.InjectOnce(simstore.LostReply, "try")

@@ -232,7 +232,7 @@ var permits = property{"Permits", []check{
 		a, distant := f.open(), f.open()
 		f.take(a.Semaphore(name, 3).Lock)
 		f.cycle(distant, "warm")
-		distant.link.Delay(150 * time.Millisecond)
+		distant.link.Delay(20 * time.Millisecond)
 		for _, try := range []lockFunc{distant.Semaphore(name, 5).TryLock, distant.RWMutex(name).TryRLock} {
 			if _, err := try(f.Context()); err == nil || errors.Is(err, distlock.ErrUnavailable) {
 				f.failWith(err, fmt.Sprintf("got %v, want a refusal", err))

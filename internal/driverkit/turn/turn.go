@@ -34,15 +34,21 @@ func ParseTag(tag string) driver.Mode {
 // queue. It cannot hold until one of them has left. The set is as small as it can be, so
 // that a release wakes few waiters, and it is empty if the claim holds. A shared claim
 // holds if all the claims ahead have its mode and leave it a permit.
+//
+// The first permit in the queue sets the number. A later one with another number is about to be refused, so it only blocks.
 func Blockers[T any](own driver.Mode, ahead []T, modeOf func(T) driver.Mode) ([]T, error) {
 	if !own.Shared {
 		return ahead[max(len(ahead)-1, 0):], nil
 	}
 	var blockers []T
+	agreed := own.Permits == 0
 	for i, claim := range ahead {
-		if other := modeOf(claim); other != own && own.Permits > 0 && other.Permits > 0 {
+		switch other := modeOf(claim); {
+		case other == own:
+			agreed = true
+		case other.Permits > 0 && !agreed:
 			return nil, Disagreement(own.Permits, other.Permits)
-		} else if other != own {
+		default:
 			blockers = ahead[i : i+1]
 		}
 	}
