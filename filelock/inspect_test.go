@@ -31,7 +31,9 @@ func holders(t *testing.T, locker *distlock.Locker, want int) []distlock.Claiman
 
 func TestBreakEndsOnlyTheReadersThatItAnnounced(t *testing.T) {
 	locker := locktest.Open(t, "file://"+t.TempDir()+"?ttl=2s")
-	read := func() *distlock.Lease { return locktest.UnlockAtClose(locktest.Succeeds(locker.RWMutex("job").RLock(t.Context()))(t)) }
+	read := func() *distlock.Lease {
+		return locktest.UnlockAtClose(locktest.Succeeds(locker.RWMutex("job").RLock(t.Context()))(t))
+	}
 	first, alone := read(), holders(t, locker, 1)[0]
 	second := read()
 	if err := locker.Break(t.Context(), alone); err == nil || !strings.Contains(err.Error(), "more readers") {

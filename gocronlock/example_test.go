@@ -19,9 +19,9 @@ func ExampleNewJob() {
 	}
 	defer func() { _ = locker.Close() }()
 	sent := make(chan string)
-	sendReport := func(context.Context) error {
+	sendReport := func(ctx context.Context) error {
 		sent <- "the report is sent"
-		return nil
+		return ctx.Err()
 	}
 
 	scheduler, err := gocron.NewScheduler()
