@@ -34,6 +34,13 @@ func adapt(t *testing.T, locker *distlock.Locker) gocron.Locker {
 	return locktest.Succeeds(gocronlock.New(locker))(t)
 }
 
+// startJob leaves a job running until the test ends.
+func startJob(t *testing.T, replica gocron.Locker, job string) {
+	t.Helper()
+	running := locktest.Succeeds(replica.Lock(t.Context(), job))(t)
+	t.Cleanup(func() { _ = running.Unlock(t.Context()) }) // the test may have closed its Locker
+}
+
 // A life is one replica's. It starts at born, fires at each of firings, and is gone.
 type life struct {
 	born    time.Duration
@@ -177,9 +184,9 @@ func keep(t *testing.T, locker *distlock.Locker, start string) {
 func TestStoredFormat(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		locker := locktest.Open(t, "mem://")
-		locktest.Succeeds(adapt(t, locker).Lock(t.Context(), "job"))(t)
+		startJob(t, adapt(t, locker), "job")
 		locktest.Refused(t, locker, "distlock.gocron:job")
-		locktest.Succeeds(adapt(t, locker).Lock(t.Context(), "another job"))(t)
+		startJob(t, adapt(t, locker), "another job")
 		for _, want := range []string{"=946684800000000000", ""} {
 			time.Sleep(24*time.Hour - ms)
 			if got, err := locker.Driver().Info().Results.Load(t.Context(), "distlock.gocron:job"); err != nil || string(got) != want {
@@ -196,7 +203,7 @@ func TestClockFarAheadCostsOneTick(t *testing.T) {
 	if _, err := replica.Lock(t.Context(), "job"); !errors.Is(err, distlock.ErrLocked) {
 		t.Errorf("got %v", err)
 	}
-	locktest.Succeeds(replica.Lock(t.Context(), "job"))(t)
+	startJob(t, replica, "job")
 }
 
 func TestJobDoesNotRunUnlessItsStartIsKept(t *testing.T) {
@@ -208,7 +215,7 @@ func TestJobDoesNotRunUnlessItsStartIsKept(t *testing.T) {
 			t.Errorf("got %v, %v after %v", lock, err, time.Since(began))
 		}
 		synctest.Wait()
-		locktest.Succeeds(adapt(t, locktest.Open(t, url)).Lock(t.Context(), "job"))(t)
+		startJob(t, adapt(t, locktest.Open(t, url)), "job")
 	})
 }
 
@@ -243,7 +250,7 @@ func TestFailureIsLogged(t *testing.T) {
 	var log locktest.Log
 	locker := locktest.Open(t, "mem://", log.Option())
 	replica := adapt(t, locker)
-	locktest.Succeeds(replica.Lock(t.Context(), "job"))(t)
+	startJob(t, replica, "job")
 	if _, err := replica.Lock(t.Context(), "job"); !errors.Is(err, distlock.ErrLocked) || log.Has("did not run") {
 		t.Errorf("a running job gave %v, or was logged", err)
 	}

@@ -24,7 +24,7 @@ func TestStoreThatRefusesTheJobsName(t *testing.T) {
 			}
 		}
 		locktest.Must(t, running.Unlock(t.Context()))
-		locktest.Succeeds(second.Lock(t.Context(), job))(t)
+		startJob(t, second, job)
 	}
 	t.Run("files", func(t *testing.T) { run(t, "file://"+t.TempDir(), distlock.WithPrefix("")) })
 	url := testserver.PostgresURL(testserver.Postgres(t).Address)
@@ -39,5 +39,5 @@ func TestSchedulerStartsBeforeItsStore(t *testing.T) {
 	server.Kill()
 	replica := adapt(t, locktest.Open(t, "redis://"+server.Address+"?connect=lazy"))
 	server.Start()
-	locktest.Succeeds(replica.Lock(t.Context(), "job"))(t)
+	startJob(t, replica, "job")
 }
