@@ -130,18 +130,36 @@ func OpenFails(t testing.TB, url string, words ...string) error {
 	return err
 }
 
-// Lock waits for a lock.
+// UnlockAtClose unlocks as soon as Close asks, so that Close does not wait for a lease that a test has left. lease may be nil.
+func UnlockAtClose(lease *distlock.Lease) *distlock.Lease {
+	if lease == nil {
+		return nil
+	}
+	context.AfterFunc(lease.Context(), func() {
+		if errors.Is(context.Cause(lease.Context()), distlock.ErrClosed) {
+			_ = lease.Unlock(lease.Context()) // the context has ended, so the release goes on in the background
+		}
+	})
+	return lease
+}
+
+// Lock waits for a lock, which is unlocked at Close.
 func Lock(t testing.TB, locker *distlock.Locker, name string) *distlock.Lease {
 	t.Helper()
 	lease, err := locker.Mutex(name).Lock(Within(t, Timeout))
 	Must(t, err)
-	return lease
+	t.Cleanup(func() {
+		if errors.Is(context.Cause(lease.Context()), distlock.ErrLost) {
+			_ = lease.Unlock(lease.Context()) // Close would wait for a lost lease too
+		}
+	})
+	return UnlockAtClose(lease)
 }
 
 // Cycle locks and unlocks, and returns the token.
 func Cycle(t testing.TB, locker *distlock.Locker, name string) int64 {
 	t.Helper()
-	lease := Lock(t, locker, name)
+	lease := Succeeds(locker.Mutex(name).Lock(Within(t, Timeout)))(t)
 	Must(t, lease.Unlock(t.Context()))
 	return lease.Token()
 }
@@ -165,7 +183,7 @@ func Start(ctx context.Context, locker *distlock.Locker, name string) <-chan Out
 	result := make(chan Outcome, 1)
 	go func() {
 		lease, err := locker.Mutex(name).Lock(ctx)
-		result <- Outcome{lease, err}
+		result <- Outcome{UnlockAtClose(lease), err}
 	}()
 	return result
 }
