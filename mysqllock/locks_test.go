@@ -161,7 +161,7 @@ func storedFormat(d database) {
 
 func databasesAreApart(d database) {
 	locktest.Lock(d, locktest.Open(d, d.url), "job")
-	locktest.Succeeds(locktest.Open(d, newDatabase(d.T, d.server).url).Mutex("job").TryLock(d.Context()))(d)
+	locktest.UnlockAtClose(locktest.Succeeds(locktest.Open(d, newDatabase(d.T, d.server).url).Mutex("job").TryLock(d.Context()))(d))
 }
 
 func lazyLockerPingsAndShowsLabels(d database) {
@@ -173,7 +173,7 @@ func lazyLockerPingsAndShowsLabels(d database) {
 	if assumed != locker.Guarantees() {
 		d.Errorf("the guarantees were %+v, and are %+v", assumed, locker.Guarantees())
 	}
-	locktest.Succeeds(locker.Mutex("job", distlock.WithLabel("holder")).Lock(d.Context()))(d)
+	locktest.UnlockAtClose(locktest.Succeeds(locker.Mutex("job", distlock.WithLabel("holder")).Lock(d.Context()))(d))
 	if line := locktest.Succeeds(locker.Inspect(d.Context(), "job"))(d); line.Holders[0].Owner != "holder" {
 		d.Errorf("the label does not show: %+v", line)
 	}

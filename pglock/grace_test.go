@@ -73,7 +73,7 @@ func TestGracePeriodFollowsOnlyALoss(t *testing.T) {
 	locktest.Eventually(t, "it has shut down", func() bool { return strings.Contains(server.Log(), "database system is shut down") })
 	server.Restart()
 	admin.Reset()
-	locktest.Succeeds(locktest.OpenUnaware(t, url).Mutex("job").TryLock(t.Context()))(t)
+	locktest.UnlockAtClose(locktest.Succeeds(locktest.OpenUnaware(t, url).Mutex("job").TryLock(t.Context()))(t))
 
 	url = use("restored")
 	runProgram(t, admin, "pg_dump --format custom --no-sync -f dump postgres && pg_restore --clean -d postgres dump")
@@ -83,7 +83,7 @@ func TestGracePeriodFollowsOnlyALoss(t *testing.T) {
 	server.Restart()
 	admin.Reset()
 	expectGracePeriod(t, url, admin)
-	locktest.Succeeds(locktest.OpenUnaware(t, url+"&lock_delay=0s").Mutex("free").TryLock(t.Context()))(t)
+	locktest.UnlockAtClose(locktest.Succeeds(locktest.OpenUnaware(t, url+"&lock_delay=0s").Mutex("free").TryLock(t.Context()))(t))
 }
 
 func TestGrantIsDurableWithoutAGracePeriod(t *testing.T) {

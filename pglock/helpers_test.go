@@ -52,7 +52,7 @@ func start(ctx context.Context, lock lockFunc) <-chan locktest.Outcome {
 	result := make(chan locktest.Outcome, 1)
 	go func() {
 		lease, err := lock(ctx)
-		result <- locktest.Outcome{Lease: lease, Err: err}
+		result <- locktest.Outcome{Lease: locktest.UnlockAtClose(lease), Err: err}
 	}()
 	return result
 }

@@ -34,7 +34,7 @@ func TestLazyLocker(t *testing.T) {
 			t.Errorf("the guarantees were %+v, and are %+v", assumed, locker.Guarantees())
 		}
 
-		locktest.Succeeds(locker.Mutex("job", distlock.WithLabel("holder")).Lock(t.Context()))(t)
+		locktest.UnlockAtClose(locktest.Succeeds(locker.Mutex("job", distlock.WithLabel("holder")).Lock(t.Context()))(t))
 		start(t.Context(), locker.RWMutex("job", distlock.WithLabel("waiter")).RLock)
 		locktest.Claims(t, harness.Postgres(url, admin).Claims, "job", 2)
 		if line := inspect(t, locker, "job"); line.Holders[0].Owner != "holder" || line.Waiters[0].Owner != "waiter" {

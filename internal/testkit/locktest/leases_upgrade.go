@@ -3,9 +3,7 @@ package locktest
 import (
 	"bufio"
 	"cmp"
-	_ "embed"
 	"fmt"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -13,11 +11,6 @@ import (
 	"sync"
 	"testing"
 )
-
-const lastRelease = "854c7f8988b47125c253c3c013d87e8fad1ef5b6"
-
-//go:embed testdata/contender.go
-var contenderSource []byte
 
 // A hold is one line of a contender's output. Its kind is 0 for a writer, 1 for a reader and 2 for one of two permits.
 type hold struct {
@@ -28,21 +21,8 @@ type hold struct {
 // ExcludesTheLastRelease has one program, built at the last release and from the tree at root, contend with itself.
 // It does so in each mode. url names none. Readers and permits take part if sharing is set, and always in lease mode.
 func ExcludesTheLastRelease(t *testing.T, root, url string, sharing bool) {
-	run := func(dir, program string, arguments ...string) {
-		command := exec.Command(program, arguments...)
-		command.Dir = dir
-		if output, err := command.CombinedOutput(); err != nil {
-			t.Fatalf("%s: %v\n%s", command, err, output)
-		}
-	}
-	dir := t.TempDir()
-	source := filepath.Join(dir, "contender.go")
-	run(root, "git", "archive", "--prefix", "old/", "--output", filepath.Join(dir, "old.tar"), lastRelease)
-	run(dir, "tar", "-xf", "old.tar")
-	Must(t, os.WriteFile(source, contenderSource, 0o600))
-	programs := []string{filepath.Join(dir, "earlier"), filepath.Join(dir, "current")}
-	run(filepath.Join(dir, "old"), "go", "build", "-race", "-o", programs[0], source)
-	run(root, "go", "build", "-race", "-o", programs[1], source)
+	source := filepath.Join(root, "internal/testkit/locktest/testdata/contender.go")
+	programs := []string{BuildAt(t, root, Releases[len(Releases)-1], source), BuildAt(t, root, "", source)}
 	for name, mode := range map[string]string{"default": "", "row": "&mode=row", "lease": "&mode=lease"} {
 		kinds := 1
 		if sharing || name == "lease" {
@@ -63,7 +43,7 @@ func contend(t *testing.T, programs []string, url string, kinds int) {
 	t.Cleanup(func() { running.Wait(); t.Log("holds by release and kind:", counts) })
 	for release, program := range programs {
 		var complaints strings.Builder
-		command := exec.CommandContext(t.Context(), program, url, fmt.Sprint(kinds))
+		command := exec.CommandContext(t.Context(), program, url, fmt.Sprint(kinds), []string{"earlier", "current"}[release])
 		command.Stderr = &complaints
 		stops = append(stops, Succeeds(command.StdinPipe())(t).Close)
 		lines := bufio.NewScanner(Succeeds(command.StdoutPipe())(t))

@@ -7,7 +7,7 @@ import (
 )
 
 // Releases has the commits of the earlier releases, oldest first.
-var Releases = []string{"ece7cb90e6f05903276be8556a0b39ccd1a94186", lastRelease}
+var Releases = []string{"ece7cb90e6f05903276be8556a0b39ccd1a94186", "854c7f8988b47125c253c3c013d87e8fad1ef5b6"}
 
 // BuildAt builds a program of one file against that commit, or against the tree at root if commit is empty.
 func BuildAt(t *testing.T, root, commit, source string) (program string) {

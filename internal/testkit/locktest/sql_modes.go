@@ -123,7 +123,7 @@ func SQLModes(t *testing.T, url string) {
 		var conns Conns
 		permits := open(t, 0, conns.Option).Semaphore("job", 100)
 		for range 100 {
-			Succeeds(permits.Lock(Within(t, Timeout)))(t)
+			UnlockAtClose(Succeeds(permits.Lock(Within(t, Timeout)))(t))
 		}
 		_, err := permits.TryLock(t.Context())
 		if _, peak := conns.Count(); peak > 4 || !errors.Is(err, distlock.ErrLocked) {

@@ -1,5 +1,5 @@
 // Contender takes one lock again and again, with four goroutines, until its input ends. Its
-// arguments are a URL, and how many kinds of lock to use. It prints "KIND TOKEN ENTERED LEFT" for each hold.
+// arguments are a URL, how many kinds of lock to use, and the result that it offers. It prints "KIND TOKEN ENTERED LEFT" for each hold.
 package main
 
 import (
@@ -9,7 +9,6 @@ import (
 	"log"
 	"math/rand/v2"
 	"os"
-	"path/filepath"
 	"strconv"
 	"sync"
 	"time"
@@ -30,7 +29,7 @@ func main() {
 				log.Fatal(err)
 			}
 			defer locker.Close()
-			kept, err := once.Do(ctx, locker, "result", time.Hour, func(context.Context) ([]byte, error) { return []byte(filepath.Base(os.Args[0])), nil })
+			kept, err := once.Do(ctx, locker, "result", time.Hour, func(context.Context) ([]byte, error) { return []byte(os.Args[3]), nil })
 			if string(kept) != "earlier" {
 				log.Fatalf("the stored result is %q: %v", kept, err)
 			}
