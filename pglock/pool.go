@@ -52,13 +52,22 @@ func (s *store) adopt(ctx context.Context, conn *pgx.Conn) error {
 	return err
 }
 
-func (s *store) acquire(ctx context.Context) (*pgxpool.Conn, error) {
+func (s *store) acquire(ctx context.Context) (conn *pgxpool.Conn, err error) {
 	end, err := s.commits.beginProbe(ctx)
 	if err != nil {
 		return nil, err
 	}
-	conn, err := s.pool.Acquire(context.WithValue(ctx, connecting{}, true))
-	end(err)
+	defer func() { end(err) }()
+	ctx = context.WithValue(ctx, connecting{}, true)
+	// A call that makes the pool connect waits for that very connection. The one in use may be free much sooner.
+	if stat := s.pool.Stat(); stat.AcquiredConns() > 0 && stat.TotalConns() < stat.MaxConns() {
+		brief, cancel := context.WithTimeout(ctx, 20*time.Millisecond)
+		defer cancel()
+		if conn, err = s.pool.Acquire(brief); brief.Err() == nil || err == nil {
+			return conn, classify(err)
+		}
+	}
+	conn, err = s.pool.Acquire(ctx)
 	return conn, classify(err)
 }
 
