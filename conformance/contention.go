@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/distlock/distlock"
@@ -32,17 +33,24 @@ var contention = property{"Contention", []check{
 	{"DistantWaiterGetsItsTurn", allOf(network, fair), func(f *fixture) {
 		far := f.open()
 		lease := f.lock(far, name)
+		var turns atomic.Int64
 		for range 3 {
 			near := f.open()
 			f.repeat(func(ctx context.Context) error {
-				return near.Do(ctx, name, func(context.Context) error { time.Sleep(distance / 2); return nil })
+				return near.Do(ctx, name, func(context.Context) error { turns.Add(1); time.Sleep(distance / 2); return nil })
 			})
 		}
 		f.awaitClaims(4)
 		f.unlock(lease)
 		far.link.Delay(distance)
 		for range 2 {
-			f.unlock(f.awaitGrant(f.start(f.Context(), far), prompt))
+			// The limit counts the others' turns, so that it does not depend on the machine. They take 6 s or more.
+			turns.Store(0)
+			lease := f.awaitGrant(f.start(f.Context(), far), 2*timeout)
+			if passed := turns.Load(); passed > 600 {
+				timing.Miss(f.T, "near clients had %d turns while the distant one waited", passed)
+			}
+			f.unlock(lease)
 		}
 	}},
 	{"CrowdOfWaitersIsServed", always, func(f *fixture) {
