@@ -31,6 +31,7 @@ type claim struct {
 	created    int64 // the revision that created the key, or 0 if the key is not known to exist
 	floor      int64 // a key created at or before this revision is not this claim's
 	sequence   int64
+	evidence   driver.Evidence
 	held       bool
 	mayExist   bool // a put failed, but may have taken effect
 	putInDoubt bool // a put was never answered, and may still arrive at any time
@@ -82,7 +83,11 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 		} else if err != nil {
 			return driver.Status{}, s.classify(err)
 		}
-		keys, offset := t.read(0).Kvs, t.read(1)
+		listed, state := len(t.read(0).Kvs), t.read(1)
+		keys := slices.DeleteFunc(t.read(0).Kvs, isPrefixState)
+		enqueue = enqueue || listed > 0 && len(keys) == 0 // The directory will never be empty.
+		var offset []*mvccpb.KeyValue
+		offset, c.evidence = s.prefixState(t, state.GetKvs())
 		created, ahead := position(keys, c.key)
 		if created != c.created {
 			c.floor, c.created = max(c.floor, c.created), created
@@ -96,14 +101,14 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 			return driver.Status{}, err
 		case len(blockers) > 0:
 			return driver.Status{Recheck: c.watchAhead(blockers, t.seenAt)}, nil
+		case state == nil:
+			continue // The transaction had no room to read the offset.
 		case c.mode.Shared: // It needs no sequence.
 			c.startMirror(ahead)
-		case offset == nil:
-			continue // The transaction had no room to read the offset.
-		case len(offset.Kvs) == 0:
+		case len(offset) == 0:
 			c.sequence = c.created
 		default:
-			added, err := s.readOffset(offset.Kvs)
+			added, err := s.readOffset(offset)
 			if err != nil {
 				return driver.Status{}, err
 			}
@@ -116,7 +121,7 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 func (c *claim) grant() driver.Status {
 	c.held = true
 	c.stopWatching(false)
-	return driver.Status{Held: true, Sequence: c.sequence, Expires: c.lease.lastConfirmed().Add(c.store.ttl), Recheck: holderWatchDelay}
+	return driver.Status{Held: true, Sequence: c.sequence, Expires: c.lease.lastConfirmed().Add(c.store.ttl), Recheck: holderWatchDelay, Evidence: c.evidence}
 }
 
 // foundRestoredKey reports whether the key is an earlier claim's, which a restore
@@ -127,7 +132,7 @@ func (c *claim) foundRestoredKey() bool { return c.created != 0 && c.created <= 
 // Unless evenIfHeld is set, it puts the key only into an empty directory.
 func (c *claim) enqueueAndList(ctx context.Context, evenIfHeld bool) (*transaction, error) {
 	s := c.store
-	reads := []clientv3.Op{clientv3.OpGet(c.directory, clientv3.WithPrefix(), clientv3.WithKeysOnly()), clientv3.OpGet(s.offsetKey)}
+	reads := []clientv3.Op{clientv3.OpGet(c.directory, clientv3.WithPrefix(), clientv3.WithKeysOnly()), s.readPrefixState()}
 	if c.created != 0 {
 		t := &transaction{op: clientv3.OpTxn(nil, reads, nil)}
 		return t, s.run(ctx, t)

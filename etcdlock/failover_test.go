@@ -41,8 +41,8 @@ func bumpRevision(t *testing.T, client *clientv3.Client, above int64) {
 func TestRestoreUnderALiveLocker(t *testing.T) {
 	t.Parallel()
 	ctx, server := t.Context(), testserver.Etcd(t)
-	// With this TTL, no keep-alive comes between the restore and the next Lock.
-	locker, move := openMovable(t, server, distlock.WithTTL(time.Hour))
+	// With this TTL, no keep-alive comes between the restore and the next Lock. A grace period would take as long.
+	locker, move := openMovable(t, server, distlock.WithTTL(time.Hour), distlock.WithLockDelay(0))
 	kept, job, released := locktest.Lock(t, locker, "kept"), locktest.Lock(t, locker, "job"), locktest.Lock(t, locker, "released")
 	results := locker.Driver().Info().Results
 	locktest.Must(t, results.Save(ctx, driver.Result{Key: "done", Value: []byte("value"), Token: 1, Keep: time.Hour}))
@@ -60,7 +60,7 @@ func TestRestoreUnderALiveLocker(t *testing.T) {
 	if token := locktest.Lock(t, locker, "job").Token(); token <= last {
 		t.Errorf("token %d came after %d", token, last)
 	}
-	other := locktest.Open(t, "etcd://"+restored.Address)
+	other := locktest.Open(t, "etcd://"+restored.Address+"?lock_delay=0s")
 	locktest.Cycle(t, other, "released")
 	locktest.Lost(t, later, locktest.Timeout)
 	locktest.Refused(t, other, "kept")
@@ -91,32 +91,62 @@ func TestRestoredKeyIsNotTakenForALaterHoldAmongMany(t *testing.T) {
 	}
 }
 
-func TestStoreWhoseRevisionWentBackIsUsedWithAWarning(t *testing.T) {
+func TestStoreThatWentBack(t *testing.T) {
 	t.Parallel()
-	for name, replace := range map[string]func(*testing.T, *testserver.Server) *testserver.Server{
-		"restored without a bump": func(t *testing.T, old *testserver.Server) *testserver.Server {
-			return testserver.EtcdSnapshot(t, old)()
+	// Each returns a server that lacks what is written after it has been prepared.
+	tests := map[string]func(*testing.T){}
+	for name, prepare := range map[string]func(*testing.T, *testserver.Server) func() *testserver.Server{
+		"restored without a bump": func(t *testing.T, old *testserver.Server) func() *testserver.Server {
+			return testserver.EtcdSnapshot(t, old)
 		},
-		"another cluster": func(t *testing.T, _ *testserver.Server) *testserver.Server { return testserver.Etcd(t) },
+		"empty": func(t *testing.T, _ *testserver.Server) func() *testserver.Server {
+			return func() *testserver.Server { return testserver.Etcd(t) }
+		},
 	} {
-		t.Run(name, func(t *testing.T) {
-			t.Parallel()
+		tests[name] = func(t *testing.T) {
 			var log locktest.Log
-			server := testserver.Etcd(t)
-			locker, move := openMovable(t, server, log.Option())
-			lease := locktest.Lock(t, locker, "job")
-			next := replace(t, server)
-			locktest.Must(t, lease.Unlock(t.Context()))
+			server, ttl := testserver.Etcd(t), distlock.WithTTL(3*time.Second)
+			other, move := openMovable(t, server, ttl, log.Option())
+			holder, link := locktest.OpenLinked(t, "etcd://"+server.Address, ttl)
+			next := prepare(t, server)()
 			for range 10 {
-				locktest.Cycle(t, locker, "job")
+				locktest.Cycle(t, locktest.Open(t, "etcd://"+server.Address, ttl), "job")
 			}
+			lease := locktest.Lock(t, holder, "job")
+			link.Blackhole()
 			move(next)
 			server.Kill()
-			locktest.Contend(t, []*distlock.Locker{locker, locktest.Open(t, "etcd://"+next.Address)}, "job", 5)
-			if !log.Has("revision went back") || !log.Has("another etcd cluster") {
+			locktest.TakesOver(t, other, "job", lease)
+			if !log.Has("grace period") || !log.Has("another etcd cluster") {
 				t.Error("a warning is missing")
 			}
-		})
+			// With no Locker that has seen the earlier tokens, the clock keeps them rising.
+			last := locktest.Cycle(t, other, "last")
+			if token := locktest.Cycle(t, locktest.Open(t, "etcd://"+testserver.Etcd(t).Address), "last"); token <= last {
+				t.Errorf("token %d came after %d", token, last)
+			}
+		}
+	}
+	locktest.Together(t, tests)
+}
+
+func TestRestartStartsNoGracePeriod(t *testing.T) {
+	t.Parallel()
+	server := testserver.Etcd(t)
+	locker := locktest.Open(t, "etcd://"+server.Address+"?ttl=10m")
+	locktest.Lock(t, locker, "held")
+	server.Restart()
+	locktest.Cycle(t, locker, "job")
+}
+
+func TestLongerPrefixBlocksNoName(t *testing.T) {
+	t.Parallel()
+	url := "etcd://" + testserver.Etcd(t).Address + "?prefix=app"
+	locktest.Cycle(t, locktest.Open(t, url+"/jobs"), "job")
+	locker := locktest.Open(t, url)
+	locktest.Succeeds(locker.Mutex("jobs").TryLock(t.Context()))(t)
+	if line := locktest.Succeeds(locker.Inspect(t.Context(), "jobs"))(t); len(line.Holders) != 1 || len(line.Waiters) != 0 {
+		t.Errorf("%+v", line)
 	}
 }
 
@@ -137,7 +167,7 @@ func TestLockerFollowsANameAwayFromAMemberWithNoLeader(t *testing.T) {
 	t.Parallel()
 	ctx, members := t.Context(), testserver.EtcdCluster(t, testserver.SystemEtcd)
 	locker, move := openMovable(t, members[0], distlock.WithTTL(2*time.Second))
-	reader, moveReader := openMovable(t, members[0])
+	reader, moveReader := openMovable(t, members[0], distlock.WithTTL(2*time.Second))
 	last := locktest.Cycle(t, locker, "job")
 	locktest.Must(t, locker.Driver().Info().Results.Save(ctx, driver.Result{Key: "done", Value: []byte("value"), Token: 1, Keep: time.Hour}))
 

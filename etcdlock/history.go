@@ -46,10 +46,6 @@ func (h *history) observe(header *pb.ResponseHeader, known int64) {
 		h.cluster, h.previous, h.changedAt = id, h.cluster, time.Now()
 	}
 	h.mu.Unlock()
-	if wentBack {
-		h.logger.Warn("distlock: etcd's revision went back, so fencing tokens can repeat; restore snapshots with --bump-revision",
-			"from", known, "to", revision)
-	}
 	if replaced {
 		h.logger.Warn("distlock: another etcd cluster answers now; Lockers that still use the previous one are not excluded")
 	}

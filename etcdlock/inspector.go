@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"iter"
+	"slices"
 	"strings"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -31,6 +32,7 @@ func (s inspector) Inspect(ctx context.Context, name string) ([]driver.Claimant,
 	if err != nil {
 		return nil, s.classify(err)
 	}
+	found.Kvs = slices.DeleteFunc(found.Kvs, isPrefixState)
 	queue := make([]driver.Claimant, len(found.Kvs))
 	for i, kv := range found.Kvs {
 		queue[i] = ownermeta.Read(kv.Value)

@@ -95,10 +95,12 @@ func (c *claim) holdsByMirror(ctx context.Context) (bool, error) {
 	} else if fits, _, _, _ := m.fits(1, c.key); !fits {
 		return false, nil
 	}
-	t, err := c.put(ctx, nil, nil, nil)
+	read := []clientv3.Op{s.readPrefixState()}
+	t, err := c.put(ctx, nil, read, read)
 	if err != nil {
 		return false, err
 	}
+	_, c.evidence = s.prefixState(t, t.read(0).Kvs)
 	c.mayExist = true // until its revision is known
 	for timeout := time.After(mirrorTimeout); ; {
 		fits, created, revision, changed := m.fits(0, c.key)

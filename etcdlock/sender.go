@@ -23,6 +23,7 @@ type transaction struct {
 
 	reply    *pb.TxnResponse // nil if op is a plain delete
 	deleted  int64
+	cluster  uint64
 	revision int64 // of the store, after the whole batch
 	seenAt   int64 // op's reads show every change up to this revision
 	err      error
@@ -80,7 +81,7 @@ func (s sender) sendAlone(ctx context.Context, t *transaction) {
 		return
 	}
 	t.reply, t.err = s.roundTrip(ctx, t.op)
-	t.revision = t.reply.GetHeader().GetRevision()
+	t.cluster, t.revision = t.reply.GetHeader().GetClusterId(), t.reply.GetHeader().GetRevision()
 	t.seenAt = t.revision
 }
 
@@ -118,7 +119,7 @@ func (s sender) sendTogether(ctx context.Context, batch []*transaction) {
 		if t.err = err; err == nil {
 			// A later transaction in the batch may have changed what this one read, so it counts as the revision before.
 			t.reply, t.revision, t.seenAt = reply.Responses[i].GetResponseTxn(), reply.Header.Revision, reply.Header.Revision-1
-			t.deleted = reply.Responses[i].GetResponseDeleteRange().GetDeleted()
+			t.cluster, t.deleted = reply.Header.ClusterId, reply.Responses[i].GetResponseDeleteRange().GetDeleted()
 		}
 	}
 }

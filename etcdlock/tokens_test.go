@@ -28,7 +28,7 @@ func TestRaiseCoversQueuedClaimsAndSkipsFewNumbers(t *testing.T) {
 			t.Parallel()
 			ctx, server := t.Context(), testserver.Etcd(t, setup.flag)
 			root := enableAuth(t, server, map[string][]string{"distlock": {"distlock/"}, "": {"job0/", "distlock-"}}[setup.prefix]...)
-			url := "etcd://app:" + locktest.Secret + "@" + server.Address + "?prefix=" + setup.prefix
+			url := "etcd://app:" + locktest.Secret + "@" + server.Address + "?lock_delay=0s&prefix=" + setup.prefix // so that Open raises nothing
 			locker, tokens := locktest.Open(t, url), locktest.Open(t, url).Driver().Info().Tokens
 			raise := func(above int64) int64 { return locktest.Succeeds(tokens.Raise(ctx, above, nil))(t) }
 			stored := func() *clientv3.GetResponse { return locktest.Succeeds(root.Get(ctx, setup.offsetKey))(t) }
@@ -116,7 +116,7 @@ func TestInspectionShowsTheTrueTokenAfterRaises(t *testing.T) {
 				}
 				return token != 0
 			})
-			locktest.Must(t, operator.RaiseTokens(ctx, lease.Token()*1000))
+			locktest.Must(t, operator.RaiseTokens(ctx, lease.Token()*2))
 			if holder := shown(); holder.Token != lease.Token() || holder.Owner != label {
 				t.Fatalf("%+v is shown for %d", holder, lease.Token())
 			}
@@ -124,7 +124,7 @@ func TestInspectionShowsTheTrueTokenAfterRaises(t *testing.T) {
 		first := locktest.Succeeds(locktest.Open(t, url).Mutex("job", distlock.WithLabel("first")).Lock(ctx))(t)
 		next := locktest.Start(ctx, locktest.Open(t, url, distlock.WithOwner("second")), "job")
 		locktest.Claims(t, claims, "job", 2)
-		locktest.Must(t, operator.RaiseTokens(ctx, 1e6))
+		locktest.Must(t, operator.RaiseTokens(ctx, first.Token()+1e9))
 		becomesAndStaysKnown(first, "first")
 		locktest.Must(t, first.Unlock(ctx))
 		second := locktest.Granted(t, next, locktest.Timeout)

@@ -45,8 +45,12 @@ type claim struct {
 // run calls work in a goroutine, because the client takes no contexts. It first waits
 // for the claim's earlier calls, and for a free connection slot.
 func run[T any](ctx context.Context, c *claim, work func() (T, error)) (T, error) {
-	return tasks.Await(ctx, &c.store.tasks, func() (none T, _ error) {
-		for _, semaphore := range []chan struct{}{c.busy, c.store.calls} {
+	return inSlots(ctx, c.store, []chan struct{}{c.busy, c.store.calls}, work)
+}
+
+func inSlots[T any](ctx context.Context, s *store, semaphores []chan struct{}, work func() (T, error)) (T, error) {
+	return tasks.Await(ctx, &s.tasks, func() (none T, _ error) {
+		for _, semaphore := range semaphores {
 			select {
 			case semaphore <- struct{}{}:
 				defer func() { <-semaphore }()
@@ -55,7 +59,7 @@ func run[T any](ctx context.Context, c *claim, work func() (T, error)) (T, error
 			}
 		}
 		value, err := work()
-		return value, c.store.classify(err)
+		return value, s.classify(err)
 	})
 }
 
@@ -80,7 +84,7 @@ func (c *claim) acquire(ctx context.Context) (driver.Status, error) {
 			return driver.Status{}, err
 		}
 	}
-	item, err := s.client.Get(c.key)
+	item, found, err := s.get(c.key)
 	if c.contended = err == nil && !c.mayReplace(item); c.contended {
 		return driver.Status{Recheck: pollInterval/2 + rand.N(pollInterval)}, nil
 	}
@@ -90,7 +94,7 @@ func (c *claim) acquire(ctx context.Context) (driver.Status, error) {
 	}
 	c.written = true
 	expires, err := c.replace(item, s.lifetime)
-	return driver.Status{Held: err == nil, Expires: expires}, err
+	return driver.Status{Held: err == nil, Expires: expires, Evidence: found}, err
 }
 
 func (c *claim) mayReplace(item *memcache.Item) bool {
@@ -100,11 +104,15 @@ func (c *claim) mayReplace(item *memcache.Item) bool {
 // replace stores the claim if item has not changed since it was read.
 func (c *claim) replace(item *memcache.Item, lifetime int32) (expires time.Time, err error) {
 	expires = time.Now().Add(c.store.ttl)
-	err = c.store.client.CompareAndSwap(&memcache.Item{Key: c.key, Value: []byte(c.value), Expiration: lifetime, CasID: item.CasID})
+	return expires, c.store.compareAndSwap(&memcache.Item{Key: c.key, Value: []byte(c.value), Expiration: lifetime, CasID: item.CasID})
+}
+
+func (s *store) compareAndSwap(item *memcache.Item) error {
+	err := s.client.CompareAndSwap(item)
 	if item.CasID == 0 && errors.Is(err, memcache.ErrCASConflict) {
-		err = errNoCAS
+		return errNoCAS
 	}
-	return expires, err
+	return err
 }
 
 // extend gives the claim's hold a new lifetime, or returns ErrLost.

@@ -27,7 +27,7 @@ func New(ctx context.Context, client *memcache.Client, options ...distlock.Optio
 			return nil, err
 		}
 		if !config.Offline {
-			config.Logger.Info("distlock: the server's settings cannot be read through your client, and " + evictionRisk)
+			config.Logger.Info("distlock: evictions cannot be seen through your client, so an evicted lock is free for another holder; " + evictionCure)
 		}
 		return s, nil
 	}, options...)

@@ -55,7 +55,11 @@ func (srv *server) PickServer(string) (net.Addr, error)  { return srv, nil }
 func (srv *server) Each(call func(net.Addr) error) error { return call(srv) }
 
 func (srv *server) connect(ctx context.Context, _, _ string) (net.Conn, error) {
-	return srv.connectThrough(ctx, srv.dial)
+	conn, err := srv.connectThrough(ctx, srv.dial)
+	if err != nil {
+		return nil, err
+	}
+	return &evictionsConn{Conn: conn}, nil
 }
 
 // connectThrough returns a connection to the server in use, or to its successor if that server has stopped.
@@ -175,9 +179,9 @@ func (srv *server) preflight(ctx context.Context, logger *slog.Logger) error {
 	case slices.Contains(settings, "STAT cas_enabled no"):
 		return errNoCAS
 	case !slices.Contains(settings, "STAT evictions off"):
-		logger.Warn("distlock: this Memcached may evict when its memory is full, and " + evictionRisk)
+		logger.Warn("distlock: this Memcached may evict when its memory is full, and grants no lock for a TTL after each eviction; " + evictionCure)
 	}
-	logger.Info("distlock: Memcached forgets its locks in a restart or a flush, and gives no tokens that would keep an earlier holder out")
+	logger.Info("distlock: Memcached gives no tokens that would keep a frozen holder out")
 	return srv.checkOneServer(ctx)
 }
 

@@ -128,7 +128,7 @@ func TestLongestTTLIsNotTakenForADate(t *testing.T) {
 	}
 }
 
-func TestServerThatForgetsALockEndsItsLease(t *testing.T) {
+func TestServerThatForgetsALockGrantsNoneUntilItsHolderIsTold(t *testing.T) {
 	t.Parallel()
 	fill := func(t *testing.T, server *testserver.Server) {
 		client := clientOf(t, server)
@@ -139,26 +139,50 @@ func TestServerThatForgetsALockEndsItsLease(t *testing.T) {
 		}
 		ask(t, server, flood.String()+"version")
 	}
+	tests := map[string]func(*testing.T){}
 	for how, forget := range map[string]func(*testing.T, *testserver.Server){
 		"restart":  func(_ *testing.T, server *testserver.Server) { server.Restart() },
 		"flush":    func(t *testing.T, server *testserver.Server) { ask(t, server, "flush_all") },
 		"eviction": fill,
 	} {
-		t.Run(how, func(t *testing.T) {
-			// With one list for each size, the item that was used longest ago is the one to go.
-			server := testserver.Memcached(t, "--memory-limit=2", "--extended=no_lru_maintainer")
-			a, b := locktest.Open(t, urlOf(server)+"ttl=7s"), locktest.Open(t, urlOf(server))
+		// With one list for each size, the item that was used longest ago is the one to go.
+		start := func(t *testing.T) *testserver.Server {
+			return testserver.Memcached(t, "--memory-limit=2", "--extended=no_lru_maintainer")
+		}
+		tests[how+" under a holder that is cut off"] = func(t *testing.T) {
+			server := start(t)
+			a, link := locktest.OpenLinked(t, urlOf(server)+"ttl=5s")
+			b := locktest.Open(t, urlOf(server)+"ttl=5s")
 			lease := locktest.Lock(t, a, "job")
+			link.Blackhole()
 			forget(t, server)
-			successor := locktest.Succeeds(b.Mutex("job").TryLock(t.Context()))(t)
-			locktest.Lost(t, lease, locktest.Prompt)
+			successor := locktest.TakesOver(t, b, "job", lease)
+			link.Heal()
 			if err := lease.Unlock(t.Context()); !errors.Is(err, distlock.ErrLost) {
 				t.Errorf("the stale Unlock: %v", err)
 			}
-			locktest.Refused(t, a, "job")
 			locktest.Must(t, successor.Unlock(t.Context()))
-		})
+		}
+		tests[how+" before a new process"] = func(t *testing.T) {
+			server := start(t)
+			locktest.Lock(t, locktest.Open(t, urlOf(server)), "job")
+			forget(t, server)
+			locktest.InGrace(t, locktest.OpenUnaware(t, urlOf(server)), "job")
+		}
 	}
+	tests["eviction that goes on"] = func(t *testing.T) {
+		server := testserver.Memcached(t, "--memory-limit=4")
+		locker, client, entries := locktest.Open(t, urlOf(server)+"ttl=2s"), clientOf(t, server), 0
+		locktest.Cycle(t, locker, "job")
+		for end := time.Now().Add(3 * time.Second); time.Now().Before(end); {
+			for range 64 {
+				entries++
+				_ = client.Set(&memcache.Item{Key: fmt.Sprint(entries), Value: make([]byte, 100<<10)}) // it may find no room
+			}
+			locktest.InGrace(t, locker, "job")
+		}
+	}
+	locktest.Together(t, tests)
 }
 
 // withSlowCAS returns a Locker whose next cas, once slow is set, is held back on its link.

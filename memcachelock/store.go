@@ -1,6 +1,7 @@
 package memcachelock
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -28,7 +29,7 @@ const (
 	// callLimit bounds the connections that acquire and release.
 	callLimit = 16
 
-	evictionRisk = "a lock that is evicted is free for another holder; run a server for locks alone, with --disable-evictions"
+	evictionCure = "run a server for locks alone, with --disable-evictions"
 )
 
 const (
@@ -41,10 +42,11 @@ const (
 
 // A store is the driver of one Locker.
 type store struct {
-	client   *memcache.Client
-	conns    *dialer.Set // nil if client is the user's
-	prefix   string
-	metadata ownermeta.Writer
+	client    *memcache.Client
+	conns     *dialer.Set // nil if client is the user's
+	prefix    string
+	markerKey string // empty without a grace period
+	metadata  ownermeta.Writer
 	// lifetime is an item's expiry time in whole seconds, and ttl is the part of it that a holder can rely on.
 	lifetime int32
 	ttl      time.Duration
@@ -65,13 +67,16 @@ func (s *store) start(ctx context.Context, config driver.Config) error {
 		return nil
 	}
 	s.prefix, s.metadata = config.Prefix, ownermeta.NewWriter(config.Owner)
+	if !config.NoGracePeriod {
+		s.markerKey = fitKey(escape.Segment(cmp.Or(s.prefix, "distlock")) + ":%marker")
+	}
 	s.calls, s.renewals = make(chan struct{}, callLimit), make(chan struct{}, renewalLimit)
 	_, err := tasks.Await(ctx, &s.tasks, func() (struct{}, error) { return struct{}{}, s.client.Ping() })
 	return s.classify(err)
 }
 
 func (s *store) Info() driver.Info {
-	return driver.Info{TTL: s.ttl, Guarantees: driver.Guarantees{AcrossProcesses: true, AcrossMachines: true, Expiry: true, SurvivesReconnect: true}}
+	return driver.Info{TTL: s.ttl, Markers: markers{s}, Guarantees: driver.Guarantees{AcrossProcesses: true, AcrossMachines: true, Expiry: true, SurvivesReconnect: true}}
 }
 
 func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
@@ -90,11 +95,14 @@ func (s *store) key(name string) (string, error) {
 		}
 		return name, nil
 	}
-	key := escape.Segment(s.prefix) + ":" + escape.Segment(name)
+	return fitKey(escape.Segment(s.prefix) + ":" + escape.Segment(name)), nil
+}
+
+func fitKey(key string) string {
 	if len(key) > keyLimit {
-		key = "distlock:%sha256:" + result.Digest(key) // No name collides with this, because escaped text never has "%s".
+		return "distlock:%sha256:" + result.Digest(key) // No name collides with this, because escaped text never has "%s".
 	}
-	return key, nil
+	return key
 }
 
 // Renew does not wait behind acquisitions. It uses "cas", since "touch" would extend another claim's hold too.

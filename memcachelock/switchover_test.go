@@ -12,6 +12,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/faultnet"
+	"github.com/distlock/distlock/internal/grace"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 	"github.com/distlock/distlock/memcachelock"
@@ -68,7 +69,7 @@ func lockOnNewConnection(t *testing.T, locker *distlock.Locker, link *faultnet.N
 
 func TestNameIsFollowedOnlyOnceTheOldServerHasStopped(t *testing.T) {
 	old, next := testserver.Memcached(t), testserver.Memcached(t)
-	locker, link := locktest.OpenLinked(t, urlOf(old))
+	locker, link := locktest.OpenLinked(t, urlOf(old)+"lock_delay=0s")
 	link.Redirect(next.Address)
 	isRefusal(t, lockOnNewConnection(t, locker, link), "several Memcached servers")
 
@@ -98,7 +99,7 @@ func TestOldServerThatIsOnlySlowIsNotTakenForStopped(t *testing.T) {
 
 func TestFlushedServerIsNotTakenForAnother(t *testing.T) {
 	server := testserver.Memcached(t)
-	locker, link := locktest.OpenLinked(t, urlOf(server))
+	locker, link := locktest.OpenLinked(t, urlOf(server)+"lock_delay=0s")
 	ask(t, server, "flush_all")
 	locktest.Must(t, lockOnNewConnection(t, locker, link))
 }
@@ -108,7 +109,7 @@ func TestServerWithoutCASIsRefusedAfterOpenToo(t *testing.T) {
 	moved, link := locktest.OpenLinked(t, urlOf(old))
 	link.Redirect(next.Address)
 	old.Kill()
-	own := locktest.Succeeds(memcachelock.New(t.Context(), clientOf(t, next)))(t)
+	own := locktest.Succeeds(memcachelock.New(t.Context(), clientOf(t, next), grace.KnownNew))(t)
 	t.Cleanup(func() { _ = own.Close() })
 	for _, locker := range []*distlock.Locker{moved, own} {
 		_, err := locker.Mutex("job").Lock(locktest.Within(t, locktest.Timeout))

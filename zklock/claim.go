@@ -148,10 +148,14 @@ func (c *claim) advance(current *session, wait bool) (driver.Status, error) {
 // Between two holders a child is deleted, which raises the Pzxid, and the offset never falls.
 func (c *claim) grant(current *session, zxid int64) (driver.Status, error) {
 	s := c.store
-	latest, err := s.offsets.get()
+	latest, err := s.offset()
 	if err == nil && latest.zxid > zxid {
 		// If the node was deleted before that raise, the next holder could get the same sequence.
 		_, _, err = s.client.Get(c.node)
+	}
+	var found driver.Evidence
+	if err == nil {
+		found, err = s.evidence(current, zxid)
 	}
 	if err != nil {
 		return driver.Status{}, err
@@ -159,7 +163,7 @@ func (c *claim) grant(current *session, zxid int64) (driver.Status, error) {
 	c.zxid, c.sequence = zxid, latest.sequence(zxid)
 	c.stopWatching()
 	s.addHolder(c)
-	return driver.Status{Held: true, Sequence: c.sequence, Expires: s.expires(current), Recheck: holderWatchDelay}, nil
+	return driver.Status{Held: true, Sequence: c.sequence, Expires: s.expires(current), Recheck: holderWatchDelay, Evidence: found}, nil
 }
 
 func (c *claim) watchAhead(blockers []string) error {

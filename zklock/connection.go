@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/go-zookeeper/zk"
@@ -38,7 +39,8 @@ type connection struct {
 
 // A session identifies one ZooKeeper session, because the client replaces an expired one without an error.
 type session struct {
-	confirmed time.Time // when its newest answered write was sent; guarded by connection.mu
+	confirmed time.Time    // when its newest answered write was sent; guarded by connection.mu
+	zxid      atomic.Int64 // the highest that its evidence has shown
 }
 
 func dial(ctx context.Context, ensemble Config, config driver.Config) (*connection, error) {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 
@@ -26,7 +27,10 @@ func storesAHold(t *testing.T, server *testserver.Server) {
 	if !regexp.MustCompile(`^_c_[0-9a-f]{32}-lock-0000000000 `+harness.ExclusivePattern+`$`).MatchString(children[0]+" "+string(data)) || node.EphemeralOwner == 0 {
 		t.Errorf("%q has %s", children, data)
 	}
-	if lease.Token() != stat.Pzxid*64 {
+	added, _, _ := client.Get("/hold/distlock/!tokens")
+	marker, _, _ := client.Get("/hold/distlock/!marker")
+	locktest.Matches(t, []string{string(marker)}, `\{"epoch":"[0-9a-f]+","count":1,.*\}`)
+	if offset := locktest.Succeeds(strconv.ParseInt(string(added), 10, 64))(t); lease.Token() != (stat.Pzxid+offset)*64 {
 		t.Errorf("token %d from zxid %d", lease.Token(), stat.Pzxid)
 	}
 }
@@ -48,7 +52,7 @@ func storesSharersAndResults(t *testing.T, server *testserver.Server) {
 	}
 	locktest.StoreOneOfEach(t, locktest.Open(t, "zk://"+server.Address), func() {
 		locktest.Eventually(t, "the sequence is noted", func() bool { return strings.Contains(leaves("/distlock/!once:running")[0], "sequence") })
-		locktest.Matches(t, leaves("/distlock"),
+		locktest.Matches(t, slices.DeleteFunc(leaves("/distlock"), regexp.MustCompile(`^/distlock/!(marker|tokens) `).MatchString),
 			`/distlock/!once:running/_c_[0-9a-f]{32}-lock-0000000000 `+strings.TrimSuffix(harness.ExclusivePattern, `\}`)+`,"sequence":\d+\}`,
 			`/distlock/!results/91/9146d621f5d4abd2105c65613a09b349ba7ab3a2520a3aecb968bd6d5b5428ea `+harness.SealedPattern,
 			`/distlock/permit/_c_[0-9a-f]{32}-s3\.lock-0000000000 `+harness.PermitPattern,

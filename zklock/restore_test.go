@@ -3,10 +3,12 @@ package zklock_test
 import (
 	"errors"
 	"os"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/faultnet"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 )
@@ -21,15 +23,54 @@ func TestLockerStartsAfreshWhenTheServerComesBackEmpty(t *testing.T) {
 	lease := locktest.Lock(t, locker, "job")
 	link.Redirect(empty.Address)
 	old.Kill()
-	next := locktest.Lock(t, locker, "job")
-	locktest.Lost(t, lease, 0)
-	if next.Token() >= lease.Token() {
-		t.Errorf("token %d followed %d, and the docs say that tokens start again", next.Token(), lease.Token())
+	next := locktest.TakesOver(t, locker, "job", lease)
+	locktest.Refused(t, locktest.Open(t, "zk://"+empty.Address+"/app"), "job")
+	if token := locktest.Cycle(t, locktest.Open(t, "zk://"+empty.Address+"/wiped"), "job"); token <= next.Token() {
+		t.Errorf("with no Locker that knew the prefix, token %d came after %d", token, next.Token())
 	}
-	operator := locktest.Open(t, "zk://"+empty.Address+"/app")
-	locktest.Refused(t, operator, "job")
-	locktest.Must(t, operator.RaiseTokens(t.Context(), lease.Token()+1000*64))
-	justAbove(t, locktest.Cycle(t, locker, "another"), lease.Token()/64+1000)
+}
+
+// The server hangs up on the holder's session, which has seen a later zxid.
+func TestHolderObjectsWhenTheServerGoesBack(t *testing.T) {
+	locktest.Timed(t, func(t *testing.T) {
+		data, backup := t.TempDir(), t.TempDir()
+		old := testserver.ZooKeeperIn(t, data)
+		holders := map[string]*faultnet.Network{}
+		var lockers []*distlock.Locker
+		for _, prefix := range []string{"restored", "emptied"} {
+			locker, link := locktest.OpenLinked(t, "zk://"+old.Address+"?prefix="+prefix)
+			if lockers, holders[prefix] = append(lockers, locker), link; prefix == "restored" {
+				locktest.Must(t, os.CopyFS(backup, os.DirFS(data)))
+			}
+		}
+		for _, locker := range lockers {
+			for range 50 {
+				locktest.Cycle(t, locker, "job")
+			}
+			locktest.Lock(t, locker, "job")
+		}
+		restored := testserver.ZooKeeperIn(t, backup)
+		client := testserver.ZooKeeperClient(t, restored)
+		for _, link := range holders {
+			link.Redirect(restored.Address)
+		}
+		old.Kill()
+		locktest.InGrace(t, locktest.OpenUnaware(t, "zk://"+restored.Address+"?prefix=emptied"), "job")
+		locktest.Eventually(t, "the holder objects", func() bool {
+			marker, _, _ := client.Get("/restored/!marker")
+			return strings.Contains(string(marker), `"cause":"restored"`)
+		})
+		locktest.InGrace(t, locktest.Open(t, "zk://"+restored.Address+"?prefix=restored"), "job")
+	})
+}
+
+func TestRestartStartsNoGracePeriod(t *testing.T) {
+	t.Parallel()
+	server := testserver.ZooKeeper(t)
+	locker := locktest.Open(t, "zk://"+server.Address+"?ttl=60s")
+	locktest.Lock(t, locker, "held")
+	server.Restart()
+	locktest.Cycle(t, locker, "job")
 }
 
 func TestRestoredSessionDoesNotKeepALockThatWasReleased(t *testing.T) {

@@ -73,7 +73,7 @@ func TestLocalSessionsAreRefused(t *testing.T) {
 func takesAFullQuotaForARefusal(t *testing.T, server *testserver.Server) {
 	client, locker := testserver.ZooKeeperClient(t, server), locktest.Open(t, "zk://"+server.Address+"?prefix=quota")
 	lease := locktest.Lock(t, locker, "job")
-	for _, node := range [][2]string{{"", ""}, {"/zookeeper_limits", "count=-1,bytes=-1=;countHardLimit=3"}, {"/zookeeper_stats", "count=0,bytes=0"}} {
+	for _, node := range [][2]string{{"", ""}, {"/zookeeper_limits", "count=-1,bytes=-1=;countHardLimit=5"}, {"/zookeeper_stats", "count=0,bytes=0"}} {
 		locktest.Succeeds(client.Create("/zookeeper/quota/quota"+node[0], []byte(node[1]), 0, zk.WorldACL(zk.PermAll)))(t)
 	}
 	failsWith(t, locker, "setquota")

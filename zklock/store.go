@@ -41,11 +41,14 @@ type store struct {
 	metadata ownermeta.Writer
 	parents  recentParents
 	// setsParents is false if the parents may be others' nodes, or the user lacks the right to set their data.
-	setsParents atomic.Bool
-	updates     batch.Batcher[*update]
-	offsets     offsets
-	raises      batch.Batcher[*raise]
-	paths       quota.Quota // counts the bytes of the paths of the Locker's nodes
+	setsParents             atomic.Bool
+	updates                 batch.Batcher[*update]
+	offsetNode, graceMarker watched
+	noGracePeriod           bool
+	// connectAgain opens another store like this one.
+	connectAgain func(context.Context) (driver.Driver, error)
+	raises       batch.Batcher[*raise]
+	paths        quota.Quota // counts the bytes of the paths of the Locker's nodes
 	// ttl is how long the session can be relied on after a write was sent.
 	ttl time.Duration
 }
@@ -83,7 +86,7 @@ func (s *store) preflight(ctx context.Context, ensemble Config, config driver.Co
 }
 
 func (s *store) Info() driver.Info {
-	return driver.Info{TTL: s.ttl, Results: results{s}, Inspector: inspector{s}, Tokens: tokens{results{s}}, Guarantees: guarantees}
+	return driver.Info{TTL: s.ttl, Results: results{s}, Inspector: inspector{s}, Tokens: tokens{results{s}}, Markers: markers{s}, Guarantees: guarantees}
 }
 
 func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {

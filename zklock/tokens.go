@@ -15,6 +15,29 @@ import (
 // tokens implements [driver.Tokens].
 type tokens struct{ results }
 
+// An offset is what raises have added to the zxids, which cannot be set. It never falls.
+// The zero value stands for a prefix whose tokens were never raised.
+type offset struct {
+	content
+	value int64
+}
+
+// sequence returns the sequence of a grant at zxid. A grant from before the raise counts as one at the raise.
+func (o offset) sequence(zxid int64) int64 { return max(zxid, o.zxid) + o.value }
+
+// offset returns one that is at least as new as every reply so far.
+func (s *store) offset() (offset, error) {
+	stored, err := s.offsetNode.get()
+	if err != nil || stored.zxid == 0 {
+		return offset{}, err
+	}
+	value, err := strconv.ParseUint(stored.data, 10, 57)
+	if err != nil {
+		return offset{}, refusal{fmt.Errorf("%q does not hold a token offset: delete it, and raise tokens above the greatest one in use", s.offsetNode.node)}
+	}
+	return offset{stored, int64(value)}, nil
+}
+
 // A raise asks for sequences greater than above. zxid is a recent one.
 type raise struct {
 	above, zxid int64
@@ -58,7 +81,7 @@ func (s tokens) tryRaise(ctx context.Context, above int64, holder *claim) (highe
 			return 0, r.err
 		}
 	}
-	latest, err := s.offsets.get()
+	latest, err := s.offset()
 	return latest.sequence(r.zxid), err
 }
 
@@ -83,30 +106,16 @@ func (s *store) currentZxid() (int64, error) {
 
 // sendRaises serves all of a Locker's raises with one write, because separate ones would conflict.
 func (s *store) sendRaises(_ context.Context, raises []*raise) {
-	old, err := s.offsets.get()
+	old, err := s.offset()
 	// It is not enough that the current zxid is high, because a waiter's turn may have come at an earlier one.
 	if err == nil && slices.ContainsFunc(raises, func(r *raise) bool { return old.sequence(0) <= r.above }) {
 		value := old.value
 		for _, r := range raises {
 			value = max(value, r.above-max(r.zxid, old.zxid)) // The write's own zxid is greater than both.
 		}
-		err = s.writeOffset(old, value)
+		err = s.offsetNode.replace(old.content, strconv.FormatInt(value, 10))
 	}
 	for _, r := range raises {
 		r.err = err
 	}
-}
-
-func (s *store) writeOffset(old offset, value int64) (err error) {
-	node, data := s.offsets.node, strconv.AppendInt(nil, value, 10)
-	if old.zxid == 0 {
-		// Every user of the prefix must be able to read it, or could take no lock.
-		_, err = s.client.Create(node, data, zk.FlagPersistent, slices.Concat(s.acl, zk.WorldACL(zk.PermRead)))
-	} else {
-		_, err = s.client.Set(node, data, old.version)
-	}
-	if err != nil {
-		return fmt.Errorf("write %q: %w", node, err)
-	}
-	return nil
 }

@@ -58,7 +58,7 @@ func TestRaise(t *testing.T) {
 		}
 	})
 	t.Run("StoresOneNumber", func(t *testing.T) {
-		locker := locktest.Open(t, url+"?prefix=format")
+		locker := locktest.Open(t, url+"?prefix=format&lock_delay=0s") // so that Open raises nothing
 		zxid := raise(t, locker, 0)
 		if children, _, _ := client.Children("/format"); len(children) != 0 {
 			t.Errorf("a read stored %q", children)
@@ -167,7 +167,8 @@ func TestRaise(t *testing.T) {
 		_, _, err := client.Get("/app/distlock/!tokens") // This client has no login.
 		locktest.Must(t, err)
 
-		locker := locktest.Open(t, login+"?prefix=")
+		_ = locktest.OpenFails(t, login+"?prefix=", "ACL", "lock_delay=0s")
+		locker := locktest.Open(t, login+"?prefix=&lock_delay=0s")
 		locktest.Cycle(t, locker, "/app/job")
 		if err := locker.RaiseTokens(t.Context(), 2*high*64); err == nil || errors.Is(err, distlock.ErrUnavailable) || !strings.Contains(err.Error(), "ACL") {
 			t.Errorf("a raise above the user's rights: %v", err)

@@ -86,7 +86,9 @@ func (ensemble Config) connect(ctx context.Context, config driver.Config) (drive
 	}
 	s.setsParents.Store(!s.verbatim)
 	s.updates = batch.Batcher[*update]{Send: s.sendUpdates, Inline: true, Limit: min(maxBatchedUpdates, s.paths.Limit/maxBatchedBytes), Tasks: &s.tasks}
-	s.offsets = offsets{conn: s.connection, node: s.root + "/!tokens"}
+	s.offsetNode, s.graceMarker = watched{store: s, node: s.root + "/!tokens"}, watched{store: s, node: s.root + "/!marker"}
+	s.noGracePeriod = config.NoGracePeriod
+	s.connectAgain = func(ctx context.Context) (driver.Driver, error) { return ensemble.connect(ctx, config) }
 	s.raises = batch.Batcher[*raise]{Send: s.sendRaises, Limit: math.MaxInt, Tasks: &s.tasks}
 	if err := s.preflight(ctx, ensemble, config); err != nil {
 		_ = s.Close(ctx)

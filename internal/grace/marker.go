@@ -42,7 +42,7 @@ func (c cause) String() string {
 	case emptied:
 		return "it was flushed, came back empty or has evicted data"
 	case newEpoch:
-		return "it has restarted, failed over or dropped data"
+		return "it has restarted, failed over or evicted data"
 	case restored:
 		return "it has gone back to older data"
 	}

@@ -81,7 +81,10 @@ func (s *shard) lookInTurn(ctx context.Context, want intent) error {
 			return err
 		}
 		if found.Marker == next && next != old { // what this Locker has just written is no news
-			s.adopt(found, asked, position, parse(next).Epoch)
+			s.adopt(found, asked, position)
+			if v := s.known.Load(); v.doubt != "" && v.Cause != "" && v.refusal() != nil {
+				return nil // the store keeps losing data, so the next look goes on
+			}
 		}
 		loss := s.findLoss(found, position)
 		if loss != "" {
@@ -91,7 +94,7 @@ func (s *shard) lookInTurn(ctx context.Context, want intent) error {
 		}
 		planned, changed := s.plan(found, loss, want)
 		if !changed {
-			s.adopt(found, asked, position, planned.Epoch)
+			s.adopt(found, asked, position)
 			return nil
 		} else if ctx.Err() != nil {
 			return ctx.Err()
@@ -156,13 +159,16 @@ func (s *shard) plan(found driver.Evidence, loss cause, want intent) (_ marker, 
 	return m, true
 }
 
-// adopt makes found the view, unless the store has left the epoch that the marker was planned for.
-func (s *shard) adopt(found driver.Evidence, asked time.Time, position int64, epoch string) {
+// adopt makes found the view, unless its position shows a loss.
+func (s *shard) adopt(found driver.Evidence, asked time.Time, position int64) {
 	g, known, m, now := s.guard, s.known.Load(), parse(found.Marker), storeTime(found)
-	if !g.continues(epoch, found.Epoch) || m.Since == known.Since && found.Position < min(position, g.position.Load()) {
+	if m.Since == known.Since && found.Position < min(position, g.position.Load()) {
 		return
 	}
 	v := &view{marker: m, evidence: found, asked: asked, began: known.began, opens: known.opens, floor: max(known.floor, m.Floor)}
+	if !g.continues(m.Epoch, found.Epoch) {
+		v.doubt = newEpoch
+	}
 	v.covered = asked.Add(duration(m.usedUntil(milliseconds(g.ttl), g.owner) - now))
 	if m.Since != known.Since {
 		v.began = time.Now().Add(-duration(now - m.Since))
@@ -177,7 +183,7 @@ func (s *shard) adopt(found driver.Evidence, asked time.Time, position int64, ep
 	raise(&g.position, found.Position)
 	s.known.Store(v)
 	g.peers.report(v.began, m.longest(now))
-	if left := time.Until(v.opens); left > 0 && m.Cause != "" && (m.Since != known.Since || known.Cause == "") {
+	if left := time.Until(v.opens); left > 0 && m.Cause != "" && (known.Cause == "" || known.refusal() == nil) {
 		g.tasks.Go(func() { // a logger may block
 			g.config.Logger.Warn("distlock: the store may have lost locks, so it grants none during a grace period", "cause", m.Cause.String(), "left", left.Round(time.Millisecond))
 		})

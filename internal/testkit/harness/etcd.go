@@ -28,12 +28,16 @@ func Etcd(url string, client *clientv3.Client) conformance.Harness {
 			}
 			stored := 0
 			for _, kv := range found.Kvs {
-				// Each live Locker may have one tombstone, and a raise leaves the offset.
-				if key := string(kv.Key); !strings.HasPrefix(key, prefix+"/!withdrawn-") && key != prefix+"/!offset" {
+				// Each live Locker may have one tombstone, and the offset and the marker stay.
+				if key := string(kv.Key); !strings.HasPrefix(key, prefix+"/!withdrawn-") && !strings.HasPrefix(key, prefix+"/!offset") {
 					stored++
 				}
 			}
 			return stored, nil
+		},
+		Forget: func(ctx context.Context, prefix string) error {
+			_, err := client.Delete(ctx, prefix+"/", clientv3.WithPrefix())
+			return err
 		},
 		Drop: func(ctx context.Context, prefix, name string) error {
 			result, err := client.Delete(ctx, prefix+"/"+name+"/", clientv3.WithPrefix())

@@ -23,6 +23,18 @@ func ZooKeeper(url, chroot string, client *zk.Conn) conformance.Harness {
 		}
 		return names, err
 	}
+	var remove func(node string) error
+	remove = func(node string) error {
+		names, err := children(node)
+		slices.Sort(names) // The marker comes before the locks.
+		for _, name := range names {
+			err = errors.Join(err, remove(node+"/"+name))
+		}
+		if gone := client.Delete(chroot+node, -1); !errors.Is(gone, zk.ErrNoNode) && !errors.Is(gone, zk.ErrNotEmpty) { // A Locker may be writing.
+			err = errors.Join(err, gone)
+		}
+		return err
+	}
 	return conformance.Harness{
 		URL:  url,
 		TTL:  TTL * 3 / 2, // A holder relies on two thirds of the session timeout.
@@ -33,7 +45,7 @@ func ZooKeeper(url, chroot string, client *zk.Conn) conformance.Harness {
 		},
 		Stored: func(_ context.Context, prefix string) (int, error) {
 			parents, err := children("/" + prefix)
-			parents = slices.DeleteFunc(parents, func(node string) bool { return node == "!tokens" }) // A raise leaves it for good.
+			parents = slices.DeleteFunc(parents, func(node string) bool { return node == "!tokens" || node == "!marker" }) // They stay for good.
 			stored := len(parents)
 			if slices.Contains(parents, "!results") { // That node and its 256 buckets are never deleted.
 				stored--
@@ -46,6 +58,7 @@ func ZooKeeper(url, chroot string, client *zk.Conn) conformance.Harness {
 			}
 			return stored, err
 		},
+		Forget: func(_ context.Context, prefix string) error { return remove("/" + prefix) },
 		Drop: func(_ context.Context, prefix, name string) error {
 			nodes, err := children("/" + prefix + "/" + name)
 			if err != nil || len(nodes) == 0 {

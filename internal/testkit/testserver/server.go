@@ -130,6 +130,12 @@ func (s *Server) Restart() {
 	s.AwaitReady()
 }
 
+// Wipe removes the data of a killed etcd or ZooKeeper, which must not run in a container.
+func (s *Server) Wipe() {
+	s.t.Helper()
+	s.must(os.RemoveAll(filepath.Join(s.runner.(*process).dir, "data")))
+}
+
 // Freeze stops the server's processes until Thaw. A server in a container cannot be frozen.
 func (s *Server) Freeze() { s.t.Helper(); s.must(s.runner.(*process).freeze(true)) }
 

@@ -107,6 +107,20 @@ func commonFaults(servers []*testserver.Server, leader func() *testserver.Server
 	return faults
 }
 
+// wipe brings a whole cluster back empty.
+func wipe(servers []*testserver.Server, afterwards func()) func(*run) fault {
+	return func(*run) fault {
+		return fault{kind: "cluster restart empty", target: testserver.Hosts(servers), inject: func() func() {
+			for _, step := range []func(*testserver.Server){(*testserver.Server).Kill, (*testserver.Server).Wipe, (*testserver.Server).Start, (*testserver.Server).AwaitReady} {
+				for _, s := range servers {
+					step(s)
+				}
+			}
+			return afterwards
+		}}
+	}
+}
+
 func find(servers []*testserver.Server, matches func(*testserver.Server) bool) *testserver.Server {
 	if i := slices.IndexFunc(servers, matches); i >= 0 {
 		return servers[i]
@@ -136,8 +150,16 @@ func etcd(t *testing.T, binary string) topology {
 	on.healthy = func(context.Context) bool {
 		return all(members, func(s *testserver.Server) bool { _, leader := ids(s); return leader != 0 })
 	}
-	// A paused leader can revoke live leases when it wakes.
-	on.serverFaults = append(commonFaults(members, leader, freezeServer), func(r *run) fault {
+	for _, choose := range commonFaults(members, leader) {
+		on.serverFaults = append(on.serverFaults, func(r *run) fault {
+			for { // A paused leader can revoke live leases when it wakes, which is a bug in etcd.
+				if f, current := choose(r), leader(); f.kind != freezeServer || current != nil && f.target != current.Address {
+					return f
+				}
+			}
+		})
+	}
+	on.serverFaults = append(on.serverFaults, wipe(members, func() {}), func(r *run) fault {
 		var current *testserver.Server
 		locktest.Eventually(t, "a leader", func() bool { current = leader(); return current != nil })
 		successor := members[(slices.Index(members, current)+1+r.random.IntN(2))%len(members)]
@@ -151,7 +173,6 @@ func etcd(t *testing.T, binary string) topology {
 	return on
 }
 
-// move has no window, because a lease stands on both stores and a fault hits only one.
 func move(t *testing.T) topology {
 	old := testserver.Redis(t, "--appendonly", "yes")
 	from := newRedisTopology("redis://"+old.Address, testserver.RedisClient(t, old), connectTo(t, []*testserver.Server{old}))
@@ -170,13 +191,20 @@ func move(t *testing.T) topology {
 func zooKeeper(t *testing.T) topology {
 	servers := testserver.ZooKeeperEnsemble(t)
 	role := func(s *testserver.Server) string { role, _ := testserver.ZooKeeperRole(s.Address); return role }
-	on := newTopology(harness.ZooKeeper("zk://"+testserver.Hosts(servers), "", testserver.ZooKeeperClient(t, servers...)))
+	var current conformance.Harness
+	connect := func() { // an emptied ensemble hangs up on a plain client for good
+		current = harness.ZooKeeper("zk://"+testserver.Hosts(servers), "", testserver.ZooKeeperClient(t, servers...))
+	}
+	connect()
+	on := newTopology(current)
+	on.Claims = func(ctx context.Context, prefix, name string) (int, error) { return current.Claims(ctx, prefix, name) }
+	on.leftovers = func(ctx context.Context) (int, error) { return current.Stored(ctx, "distlock") }
 	on.healthy = func(context.Context) bool {
 		return all(servers, func(s *testserver.Server) bool { return role(s) != "" })
 	}
-	on.serverFaults = commonFaults(servers, func() *testserver.Server {
+	on.serverFaults = append(commonFaults(servers, func() *testserver.Server {
 		return find(servers, func(s *testserver.Server) bool { return role(s) == "leader" })
-	})
+	}), wipe(servers, connect))
 	return on
 }
 
