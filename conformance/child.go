@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/grace"
 )
 
 const (
@@ -66,7 +67,7 @@ func runTask(encoded string) error {
 	ctx := context.Background()
 	lockers, roles := make([]contender, max(p.Waiters, 1)), newRoles(p.Adapter)
 	for i := range lockers {
-		locker, err := distlock.Open(ctx, p.URL, distlock.WithPrefix(p.Prefix), distlock.WithTTL(p.TTL))
+		locker, err := distlock.Open(ctx, p.URL, distlock.WithPrefix(p.Prefix), distlock.WithTTL(p.TTL), grace.KnownNew)
 		if err != nil {
 			return err
 		}

@@ -29,8 +29,8 @@ type Evidence struct {
 	// Epoch is not empty, and changes whenever the shard may have lost writes but kept its marker.
 	Epoch  string
 	Marker string
-	// Position, unless it is always 0, is a number that falls only if writes were lost, such as a revision.
-	// A store that has several shards leaves it 0.
+	// Position is a number that falls only if writes were lost, such as a revision. A grant
+	// may leave it 0. A store that has no such number, or has several shards, always does.
 	Position int64
 
 	// The rest is needed only from Swap.

@@ -77,15 +77,16 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	if op.result <= 0 {
 		return driver.Status{Recheck: time.Duration(-op.result) * time.Millisecond}, nil
 	}
-	return c.grant(op.result), nil
+	status := c.grant(op.result)
+	if !s.layout.clustered && !c.mode.Shared {
+		status.Evidence.Position = op.result
+	}
+	return status, nil
 }
 
 func (c *claim) grant(sequence int64) driver.Status {
 	status := c.queued
 	c.held, status.Held, status.Sequence = true, true, sequence
-	if !c.store.layout.clustered && !c.mode.Shared {
-		status.Evidence.Position = sequence
-	}
 	return status
 }
 

@@ -166,6 +166,26 @@ func TestEvictedLockIsNotGrantedEarly(t *testing.T) {
 	locktest.Together(t, tests)
 }
 
+// The waiter's place outlasts an eviction of the hold and the record, and another Locker's try hands it the lock.
+func TestWaiterIsNotHandedAnEvictedLock(t *testing.T) {
+	t.Parallel()
+	server := testserver.Redis(t)
+	ctx, url, admin := t.Context(), "redis://"+server.Address, testserver.RedisClient(t, server)
+	holder, link := locktest.OpenLinked(t, url)
+	var log locktest.Log
+	other, next := locktest.Open(t, url), locktest.Open(t, url, log.Option())
+	locktest.Lock(t, holder, "job")
+	waiter := locktest.Start(ctx, next, "job")
+	locktest.Claims(t, harness.Redis(url, admin).Claims, "job", 2)
+	link.Blackhole()
+	locktest.Must(t, admin.Del(ctx, "distlock:job", "distlock:%{0}:holds").Err())
+	_, _ = other.Mutex("job").TryLock(ctx) // only its effect on the queue counts
+	locktest.Eventually(t, "the waiter acts", func() bool { return len(waiter) > 0 || log.Has("grace period") })
+	if len(waiter) > 0 {
+		t.Errorf("the waiter got %+v", <-waiter)
+	}
+}
+
 func TestRecordForgetsDeadHolders(t *testing.T) {
 	t.Parallel()
 	server := testserver.Redis(t)

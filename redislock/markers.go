@@ -25,6 +25,8 @@ const (
 	clusterTick = 200 * time.Millisecond
 	// tagLimit is above the tag of every slot.
 	tagLimit = 110000
+	// commonTags reach nearly every primary. One with very few slots is found when it is used.
+	commonTags = 1024
 )
 
 // markers implements [driver.Markers]. An epoch is RUN_ID:MASTER_REPLID2:MASTER_REPLID.
@@ -43,10 +45,16 @@ func (m *markers) findShards(ctx context.Context, some node) {
 	const setting = "cluster-node-timeout"
 	milliseconds, _ := strconv.Atoi(some.ConfigGet(ctx, setting).Val()[setting])
 	m.overlap = cmp.Or(time.Duration(milliseconds)*time.Millisecond, defaultNodeTimeout)/2 + clusterTick
-	_ = m.store.cluster.ForEachMaster(ctx, func(ctx context.Context, primary *redis.Client) error { // a shard that is missed is found when it is used
-		_, err := m.shardOf(ctx, primary)
-		return err
-	})
+	seen := map[node]bool{}
+	for number := range commonTags {
+		tag := strconv.Itoa(number)
+		if owner, _, err := m.store.primary(ctx, m.store.layout.probe(tag)); err != nil {
+			return
+		} else if !seen[owner] {
+			seen[owner] = true
+			m.tags.Store(tag, true)
+		}
+	}
 }
 
 // shardOf returns the name of a primary's shard, by the client's view of the Cluster.

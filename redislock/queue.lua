@@ -65,7 +65,7 @@ local function handOver(holder)
     dequeue(claim:sub(1, 32))
     holder, admitted = marker(claim) and admit(holder, claim, integer(left)) or occupy(claim, integer(left)), true
     if claim ~= value then
-      if not marker(claim) then
+      if not marker(claim) and isCalm() then
         wake(claim, suffix) -- with its sequence, the waiter needs no round trip
       end
       wake(claim)

@@ -24,6 +24,14 @@ local function addEvidence(results, marker)
   results[#results + 1] = info('replication', 'master_replid:(%x+)') or ''
 end
 
+-- Returns whether a waiter may take a hold on the evidence of its own earlier try. An eviction can take the record and leave the queue.
+local function isCalm()
+  if clustered then
+    return not info('memory', 'maxmemory_policy:allkeys')
+  end
+  return not watched or (tonumber((redis.call('HGET', record, '') or ''):match('"until":(%d+)')) or math.huge) <= milliseconds()
+end
+
 -- Removes one page of the entries of dead holders. The field that has the record's own name is the cursor.
 local function sweepRecord()
   local page, now = redis.call('HSCAN', record, redis.call('HGET', record, record) or 0, 'COUNT', 256), milliseconds()

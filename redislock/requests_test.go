@@ -49,6 +49,19 @@ func TestShortDeadlinesCostNoConnectionsOrTombstones(t *testing.T) {
 	}
 }
 
+func TestCycleTakesTwoRequests(t *testing.T) {
+	locker, link := locktest.OpenLinked(t, "redis://"+testserver.Redis(t).Address)
+	locktest.Cycle(t, locker, "loads the scripts")
+	before := link.Requests()
+	for range 20 {
+		locktest.Cycle(t, locker, "job")
+		locktest.Must(t, locktest.Succeeds(locker.RWMutex("job").RLock(t.Context()))(t).Unlock(t.Context()))
+	}
+	if sent := link.Requests() - before; sent >= 90 { // a slow run also looks at the marker
+		t.Errorf("40 cycles took %d requests", sent)
+	}
+}
+
 func TestWakeUpCarriesTheToken(t *testing.T) {
 	server := testserver.Redis(t)
 	url := "redis://" + server.Address

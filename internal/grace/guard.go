@@ -37,6 +37,8 @@ const (
 	maxUses            = 8
 	// headroom allows for sequences ahead of the clock that only other Lockers have seen.
 	headroom = 1 << 24
+	// openingTimeout keeps one shard that hangs from using up the time of Open.
+	openingTimeout = 2 * time.Second
 	// withdrawalTimeout leaves Close time for the rest of its work during an outage.
 	withdrawalTimeout = 150 * time.Millisecond
 )
@@ -117,7 +119,7 @@ func Unwrap(d driver.Driver) driver.Driver {
 func (g *Guard) open(ctx context.Context) error {
 	err := g.onEachShard(ctx, func(s *shard) error {
 		look := func() error {
-			bounded, cancel := context.WithTimeout(ctx, g.config.Timeout)
+			bounded, cancel := context.WithTimeout(ctx, openingTimeout)
 			defer cancel()
 			return s.look(bounded, recordUse)
 		}

@@ -218,7 +218,7 @@ func (v *view) current(g *Guard) bool {
 
 // vouchesFor reports whether the reply to a request shows nothing that the view lacks.
 func (v *view) vouchesFor(g *Guard, reply driver.Evidence, sent time.Time, position int64) bool {
-	if !v.current(g) || reply.Epoch != v.evidence.Epoch || reply.Position < position {
+	if !v.current(g) || reply.Epoch != v.evidence.Epoch || reply.Position != 0 && reply.Position < position {
 		return false
 	} else if reply.Marker == v.evidence.Marker {
 		return true

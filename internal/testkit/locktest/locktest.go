@@ -114,7 +114,7 @@ func OpenLinked(t testing.TB, url string, options ...distlock.Option) (*distlock
 // OpenFails checks that Open's error mentions each of words, and not the password.
 func OpenFails(t testing.TB, url string, words ...string) error {
 	t.Helper()
-	locker, err := distlock.Open(t.Context(), url)
+	locker, err := distlock.Open(t.Context(), url, grace.KnownNew)
 	if err == nil {
 		_ = locker.Close()
 		t.Fatalf("%s was opened", url)

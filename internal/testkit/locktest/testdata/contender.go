@@ -13,8 +13,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
-	_ "github.com/distlock/distlock/mysqllock"
-	_ "github.com/distlock/distlock/pglock"
+	_ "github.com/distlock/distlock/all"
 )
 
 func main() {
