@@ -73,8 +73,9 @@ func TestWakeUpCarriesTheToken(t *testing.T) {
 	before := link.Requests()
 	locktest.Must(t, lease.Unlock(t.Context()))
 	next := locktest.Granted(t, waiter, locktest.Timeout)
+	sent := link.Requests() - before
 	shown := locktest.Succeeds(holder.Inspect(t.Context(), "job"))(t).Holders[0].Token
-	if sent := link.Requests() - before; sent != 0 || next.Token() <= lease.Token() || shown != next.Token() {
+	if sent != 0 || next.Token() <= lease.Token() || shown != next.Token() {
 		t.Errorf("token %d came after %d, is shown as %d, and took %d requests", next.Token(), lease.Token(), shown, sent)
 	}
 	locktest.Must(t, next.Unlock(t.Context()))

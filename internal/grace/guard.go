@@ -30,7 +30,9 @@ const (
 	// objectionWindow is how long a new marker delays grants. A Locker with holds looks twice in that time.
 	objectionWindow = 1800 * time.Millisecond
 	lookInterval    = 700 * time.Millisecond
-	// A TTL above longTTL counts only while its Locker is in use, so that it does not lengthen every grace period.
+	// A shorter hold needs no look, because its grant and its release show as much.
+	shortHold = 300 * time.Millisecond
+	// A TTL counts until Close. One above longTTL counts only while its Locker is in use, so that it does not lengthen every grace period.
 	longTTL = time.Minute
 	// A use is recorded for the TTL and a slack, which is the TTL again within these bounds.
 	minSlack, maxSlack = 4 * time.Second, time.Minute
@@ -53,11 +55,10 @@ func KnownNew(config *driver.Config) { config.Settings = append(config.Settings,
 // A Guard is a driver that adds the grace period to another.
 type Guard struct {
 	driver.Driver
-	markers driver.Markers
-	tokens  driver.Tokens
-	config  driver.Config
-	peers   *Peers
-	// owner is empty unless the TTL is long.
+	markers            driver.Markers
+	tokens             driver.Tokens
+	config             driver.Config
+	peers              *Peers
 	owner              string
 	ttl, slack, window time.Duration
 
@@ -68,11 +69,12 @@ type Guard struct {
 	// These are the highest that replies have shown.
 	position, sequence atomic.Int64
 
-	mu       sync.Mutex // guards the fields below
-	busy     int        // claims that hold, or whose Try is running
-	holds    int
-	timer    *time.Timer
-	watching bool // the timer is set for the next look, and not for the withdrawal of the use
+	mu        sync.Mutex // guards the fields below
+	busy      int        // claims that hold, or whose Try is running
+	holds     int
+	heldSince time.Time // since when there have been holds
+	timer     *time.Timer
+	watching  bool // the timer is set for the next look, and not for the withdrawal of the use
 }
 
 // Protect returns store with a Guard around its driver, if it needs one. After an error it has closed store.
@@ -82,10 +84,7 @@ func Protect(ctx context.Context, store *lazy.Store, config driver.Config, peers
 		return store, nil
 	}
 	g := &Guard{Driver: store.Driver, markers: store.Markers, tokens: store.Tokens, config: config, peers: peers, ttl: max(store.TTL, config.TTL)}
-	g.slack = min(max(g.ttl, minSlack), maxSlack)
-	if g.ttl > longTTL {
-		g.owner = claimid.New()[:12]
-	}
+	g.owner, g.slack = claimid.New()[:12], min(max(g.ttl, minSlack), maxSlack)
 	if !slices.Contains(config.Settings, driver.Setting(knownNew{})) {
 		g.window = objectionWindow
 	}

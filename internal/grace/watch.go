@@ -9,8 +9,11 @@ import (
 func (g *Guard) count(busy, holds int) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	if g.holds == 0 && holds > 0 {
+		g.heldSince = time.Now()
+	}
 	g.busy, g.holds = g.busy+busy, g.holds+holds
-	if !g.watching && (holds > 0 || g.owner != "") {
+	if !g.watching && (holds > 0 || g.ttl > longTTL) {
 		g.watching = true
 		g.setTimerLocked(lookInterval)
 	}
@@ -28,7 +31,7 @@ func (g *Guard) setTimerLocked(after time.Duration) {
 
 // restLocked stops the watch, and plans the withdrawal of a long TTL.
 func (g *Guard) restLocked() {
-	if g.watching = false; g.owner != "" {
+	if g.watching = false; g.ttl > longTTL {
 		g.setTimerLocked(maxSlack)
 	}
 }
@@ -37,6 +40,8 @@ func (g *Guard) tick() {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	switch {
+	case g.holds > 0 && time.Since(g.heldSince) < shortHold:
+		g.setTimerLocked(shortHold)
 	case g.holds > 0:
 		g.lookInBackground(recordUse)
 		g.setTimerLocked(lookInterval)
@@ -71,11 +76,8 @@ func (g *Guard) lookInBackground(want intent) {
 	})
 }
 
-// withdrawUse takes a long TTL out of the markers, unless a hold may rely on it.
+// withdrawUse takes this Locker's TTL out of the markers, unless a hold may rely on it.
 func (g *Guard) withdrawUse(ctx context.Context) {
-	if g.owner == "" {
-		return
-	}
 	_ = g.onEachShard(ctx, func(s *shard) error { // a use that stays ends by itself
 		if err := s.takeTurn(ctx); err != nil {
 			return err
