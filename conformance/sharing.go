@@ -51,6 +51,9 @@ var readers = property{"Readers", []check{
 	{"WaitingWriterHoldsBackLaterReaders", hasReaders, func(f *fixture) {
 		a, b, writer := f.open(), f.open(), f.open()
 		first := f.take(a.RWMutex(name).RLock)
+		if !f.guarantees.Fair { // a writer that wins a server which the reader has not reached yet leaves a quorum's queues for a moment
+			f.staysHeld(first, settle)
+		}
 		writing := f.enqueue(writer, 2)
 		f.awaitBusy(b.RWMutex(name).TryRLock)
 		f.expectBusy("a reader whose Locker reads already", a.RWMutex(name).TryRLock)

@@ -83,10 +83,10 @@ func Protect(ctx context.Context, store *lazy.Store, config driver.Config, peers
 	if store.Markers == nil || config.NoGracePeriod || config.Offline {
 		return store, nil
 	}
-	g := &Guard{Driver: store.Driver, markers: store.Markers, tokens: store.Tokens, config: config, peers: peers, ttl: max(store.TTL, config.TTL)}
+	g := &Guard{Driver: store.Driver, markers: store.Markers, tokens: store.Tokens, config: config, ttl: max(store.TTL, config.TTL)}
 	g.owner, g.slack = claimid.New()[:12], min(max(g.ttl, minSlack), maxSlack)
 	if !slices.Contains(config.Settings, driver.Setting(knownNew{})) {
-		g.window = objectionWindow
+		g.window, g.peers = objectionWindow, peers
 	}
 	g.life, g.end = context.WithCancel(context.Background())
 	guarded := &lazy.Store{Driver: g, Info: store.Info}
