@@ -37,8 +37,7 @@ type Claimant struct {
 	Permits int
 	// Foreign marks a client of another library.
 	Foreign bool
-	// OtherLocks counts the locks that [Locker.Break] would end too, because they share the
-	// connection or the file.
+	// OtherLocks counts the locks that [Locker.Break] would end too, because they share the file.
 	OtherLocks int
 
 	name   string
@@ -152,7 +151,7 @@ func (l *Locker) request(ctx context.Context, timeout time.Duration, call func(c
 	if l.serving.Err() != nil {
 		return ErrClosed
 	} else if ctx.Err() != nil {
-		return failure.OfContext(ctx)
+		return failure.Join(failure.OfContext(ctx), l.conn.Failure())
 	}
 	bounded, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()

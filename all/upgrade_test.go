@@ -12,7 +12,7 @@ import (
 func TestLongRollingUpgrade(t *testing.T) {
 	for _, name := range []string{"redis", "etcd", "zookeeper"} {
 		t.Run(name, func(t *testing.T) {
-			locktest.ExcludesTheLastRelease(t, testserver.Root(), harness.Stores()[name](t).URL)
+			locktest.ExcludesTheLastRelease(t, testserver.Root(), harness.Stores()[name](t).URL, true)
 		})
 	}
 }

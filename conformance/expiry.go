@@ -110,7 +110,7 @@ var renewal = property{"Renewal", []check{
 	{"HolderOutlastsItsTTLAndItsContext", always, func(f *fixture) {
 		a, b := f.openShortTTL(), f.openShortTTL()
 		ctx, cancel := context.WithTimeout(context.WithValue(f.Context(), valueKey{}, "kept"), timeout)
-		lease, err := a.Mutex(name).Lock(ctx)
+		lease, err := unlockingAtClose(ctx, a.Mutex(name).Lock)
 		cancel()
 		f.must(err)
 		if _, limited := lease.Context().Deadline(); limited || lease.Context().Value(valueKey{}) != "kept" {
@@ -151,7 +151,7 @@ var toldFirst = property{"ToldFirst", []check{
 	{"BlackholeOnASlowLink", partitions, func(f *fixture) { f.checkToldFirst(f.TTL / 40) }},
 	{"Cut", network, func(f *fixture) {
 		a := f.open() // the closed connection must report the loss, not a failed renewal
-		if f.guarantees.SurvivesReconnect {
+		if a.Guarantees().SurvivesReconnect {
 			a = f.openShortTTL()
 		}
 		lease := f.lock(a, name)

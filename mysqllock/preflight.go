@@ -27,6 +27,10 @@ func (p *preflight) check(server variables) error {
 	if previous := p.latest.Load(); previous != nil && previous.foldsNames() != server.foldsNames() && p.database != strings.ToLower(p.database) {
 		return errors.New("lower_case_table_names has changed since Open, and with it the keys of this database's locks: open a new Locker")
 	}
+	server["epoch"] = server.epoch()
+	if previous := p.latest.Load(); previous != nil && sameRun((*previous)["epoch"], server["epoch"]) {
+		server["epoch"] = (*previous)["epoch"]
+	}
 	if previous := p.latest.Swap(&server); previous != nil && previous.identity() != server.identity() {
 		p.logger.Warn("distlock: the address now leads to another server; unless the earlier one is down or read-only, two may hold one lock",
 			"earlier", previous.identity(), "now", server.identity())
@@ -43,15 +47,15 @@ func (p *preflight) check(server variables) error {
 func (p *preflight) variables() variables { return *p.latest.Load() }
 
 // warnIfReplica is silent if the server does not say. MySQL tells only a user who may read performance_schema.
-func (p *preflight) warnIfReplica(ctx context.Context, aux auxPool) {
+func (s *store) warnIfReplica(ctx context.Context) {
 	statement := `SELECT COUNT(*) FROM performance_schema.replication_applier_status
 		WHERE service_state = 'ON' AND channel_name NOT LIKE 'group_replication%'`
-	if strings.Contains(p.variables()["version"], "MariaDB") {
+	if strings.Contains(s.preflight.variables()["version"], "MariaDB") {
 		statement = `SELECT variable_value FROM information_schema.global_status WHERE variable_name = 'SLAVES_RUNNING'`
 	}
 	var channels int
-	if aux.query(ctx, statement, nil, &channels) == nil && channels > 0 {
-		p.logger.Warn("distlock: read_only is OFF, but this server replicates from another, and locks are not replicated; " +
+	if s.query(ctx, statement, nil, &channels) == nil && channels > 0 {
+		s.config.Logger.Warn("distlock: read_only is OFF, but this server replicates from another, whose Lockers would not see its locks; " +
 			"give the primary's address and set read_only here, or make sure that every Locker uses this server")
 	}
 }

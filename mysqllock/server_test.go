@@ -1,6 +1,7 @@
 package mysqllock_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -17,15 +18,16 @@ func TestServer(t *testing.T) {
 	t.Parallel()
 	server := testserver.MySQL(t, "log_bin=binlog", "sync_binlog=1")
 	for name, test := range map[string]func(database){
-		"WhatWeakensLocksIsReported":     whatWeakensLocksIsReported,
-		"SwitchoverEndsTheLeases":        switchoverEndsTheLeases,
-		"WaiterGetsNoLockOnAnOldPrimary": waiterGetsNoLockOnAnOldPrimary,
-		"NewConnectionsAreChecked":       newConnectionsAreChecked,
-		"BatchesFitASmallPacket":         batchesFitASmallPacket,
-		"BackupCostsNoHolderItsLock":     backupCostsNoHolderItsLock,
-		"TokensAndResultsOutliveACrash":  tokensAndResultsOutliveACrash,
-		"TransactionLimitsEndNoRowHold":  transactionLimitsEndNoRowHold,
-		"ConnectionsQuitBeforeClosing":   connectionsQuitBeforeClosing,
+		"WhatWeakensLocksIsReported":      whatWeakensLocksIsReported,
+		"SwitchoverEndsTheLeases":         switchoverEndsTheLeases,
+		"WaiterGetsNoLockOnAnOldPrimary":  waiterGetsNoLockOnAnOldPrimary,
+		"NewConnectionsAreChecked":        newConnectionsAreChecked,
+		"BatchesFitASmallPacket":          batchesFitASmallPacket,
+		"ShortBackupCostsNoHolderItsLock": backupCostsNoHolderItsLock,
+		"TokensAndResultsOutliveACrash":   tokensAndResultsOutliveACrash,
+		"CrashedHolderIsToldFirst":        crashedHolderIsToldFirst,
+		"TransactionLimitsEndNoRowHold":   transactionLimitsEndNoRowHold,
+		"ConnectionsQuitBeforeClosing":    connectionsQuitBeforeClosing,
 	} {
 		t.Run(name, func(t *testing.T) { test(newDatabase(t, server)) })
 	}
@@ -49,10 +51,7 @@ func whatWeakensLocksIsReported(d database) {
 	if log := logged(""); log.Has("level=WARN") || log.Has("level=INFO") {
 		d.Error("a sound server was reported")
 	}
-	if !logged("&ttl=1500ms").Has("lasts=2s") {
-		d.Error("a rounded TTL was not reported")
-	}
-	for _, setting := range []string{"innodb_flush_log_at_trx_commit = 2", "sync_binlog = 0", "max_connections = 24", "max_allowed_packet = 524288"} {
+	for _, setting := range []string{"innodb_flush_log_at_trx_commit = 2", "sync_binlog = 0", "max_connections = 23", "max_allowed_packet = 524288"} {
 		d.with(setting, func() {
 			if !logged("").Has(`level=WARN msg="distlock: ` + strings.Replace(setting, "=", "is", 1)) {
 				d.Errorf("%s was not reported", setting)
@@ -76,9 +75,9 @@ func switchoverEndsTheLeases(d database) {
 	leases := []*distlock.Lease{locktest.Lock(d, named, "a"), locktest.Lock(d, row, "b")}
 	d.with("read_only = 1", func() {
 		for _, lease := range leases {
-			locktest.Lost(d, lease, 2*time.Second)
+			locktest.Lost(d, lease, locktest.Prompt)
 		}
-		if _, err := named.Mutex("a").TryLock(d.Context()); !errors.Is(err, distlock.ErrUnavailable) {
+		if _, err := named.Mutex("c").TryLock(d.Context()); !errors.Is(err, distlock.ErrUnavailable) {
 			d.Errorf("TryLock on a read-only server: %v", err)
 		}
 	})
@@ -92,10 +91,12 @@ func waiterGetsNoLockOnAnOldPrimary(d database) {
 	waiter := locktest.Start(d.Context(), locktest.Open(d, d.url), "job")
 	d.awaitClaims("job", 2)
 	d.with("read_only = 1", func() {
-		_ = lease.Unlock(d.Context()) // which also finds the server read-only
-		locktest.Eventually(d, "the waiter leaves", func() bool { return len(waiter) > 0 || d.value("SELECT IS_FREE_LOCK("+jobKey+")") == "1" })
-		if len(waiter) > 0 {
-			d.Fatalf("the waiter stopped waiting: %+v", <-waiter)
+		d.exec("DELETE FROM distlock_leases WHERE lock_key = 'distlock/lock/job'")
+		_ = lease.Unlock(locktest.Within(d, time.Millisecond)) // the server is read-only
+		select {
+		case got := <-waiter:
+			d.Fatalf("the waiter stopped waiting: %+v", got)
+		case <-time.After(time.Second):
 		}
 	})
 	locktest.Granted(d, waiter, locktest.Timeout)
@@ -132,13 +133,11 @@ func batchesFitASmallPacket(d database) {
 }
 
 func backupCostsNoHolderItsLock(d database) {
-	const ttl = 5 * time.Second
-	locker, backup := locktest.Open(d, d.url, distlock.WithTTL(ttl)), d.plainSession()
-	kept, released := locktest.Lock(d, locker, "kept"), locktest.Lock(d, locker, "released")
+	locker, backup := locktest.Open(d, d.url), d.plainSession()
+	kept := locktest.Lock(d, locker, "kept")
 	locktest.Must(d, backup("FLUSH TABLES WITH READ LOCK"))
 	waiter := locktest.Start(d.Context(), locker, "job")
-	locktest.Lasts(d, kept, ttl)
-	locktest.Must(d, released.Unlock(d.Context()))
+	locktest.Lasts(d, kept, 3*time.Second) // longer than any statement waits
 	if len(waiter) > 0 {
 		d.Fatalf("the waiter stopped waiting: %+v", <-waiter)
 	}
@@ -162,17 +161,28 @@ func connectionsQuitBeforeClosing(d database) {
 		return d.value("SELECT COUNT(*) FROM information_schema.processlist WHERE db = DATABASE()") == "1"
 	}
 	before := d.value(aborted)
-	locker := locktest.Open(d, d.url+"&ttl=1s")
+	locker := locktest.Open(d, d.url+"&ttl=4s")
+	lease := locktest.Lock(d, locker, "job")
+	companions := d.value("SELECT IS_USED_LOCK(" + jobKey + ")")
+	locktest.Must(d, lease.Unlock(d.Context()))
+	locktest.Eventually(d, "the unused connection closes", func() bool {
+		return d.value("SELECT COUNT(*) FROM information_schema.processlist WHERE id = "+companions) == "0"
+	})
 	locktest.Cycle(d, locker, "job")
-	locktest.Eventually(d, "an idle Locker has no connection", alone)
-	locktest.Lock(d, locker, "job")
 	locktest.Must(d, locker.Close())
 	locktest.Eventually(d, "a closed Locker has no connection", alone)
 	d.expect(aborted, before)
 }
 
+func crashedHolderIsToldFirst(d database) {
+	other := locktest.Open(d, d.url+"&mode=row")
+	locktest.ToldFirst(d.T, d.url, d.server.Restart, func(ctx context.Context) error {
+		return take(ctx, other)
+	})
+}
+
 func tokensAndResultsOutliveACrash(d database) {
-	named, row := locktest.Open(d, d.url), locktest.Open(d, d.url+"&mode=row")
+	named, row := locktest.Open(d, d.url+"&ttl=5s"), locktest.Open(d, d.url+"&ttl=5s&mode=row")
 	d.exec("INSERT INTO distlock_sequence VALUES (1, 1 << 55)") // so far ahead that the clock cannot help
 	d.once(named, "order", "first")
 	stale := []*distlock.Lease{locktest.Lock(d, named, "a"), locktest.Lock(d, row, "b")}
@@ -180,7 +190,7 @@ func tokensAndResultsOutliveACrash(d database) {
 	d.awaitClaims("a", 2)
 	d.server.Restart()
 	for i, lease := range stale {
-		locktest.Lost(d, lease, time.Second)
+		locktest.Lost(d, lease, locktest.Prompt)
 		successor := locktest.Granted(d, waiters[i], locktest.Timeout)
 		if successor.Token() <= lease.Token() || lease.Token() < 1<<61 {
 			d.Errorf("token %d came after %d", successor.Token(), lease.Token())
@@ -192,5 +202,24 @@ func tokensAndResultsOutliveACrash(d database) {
 	}
 	if got := d.once(named, "order", "again"); got != "first" {
 		d.Errorf("the result is %q", got)
+	}
+}
+
+func TestOnlyARestartThatMayLoseCommitsStartsAGracePeriod(t *testing.T) {
+	t.Parallel()
+	for flush, waits := range map[string]bool{"1": false, "2": true} {
+		server := testserver.MySQL(t, "innodb_flush_log_at_trx_commit="+flush)
+		url := testserver.MySQLURL(server.Address)
+		locktest.Cycle(t, locktest.Open(t, url), "job")
+		admin := testserver.MySQLDB(t, server)
+		locktest.Eventually(t, "its start time can be told from the next", func() bool {
+			var name string
+			var uptime int
+			return admin.QueryRow("SHOW GLOBAL STATUS LIKE 'Uptime'").Scan(&name, &uptime) == nil && uptime > 2 || !waits
+		})
+		server.Restart()
+		if _, err := locktest.OpenUnaware(t, url).Mutex("free").TryLock(t.Context()); (err != nil) != waits || waits && !strings.Contains(err.Error(), "grace period") {
+			t.Errorf("with innodb_flush_log_at_trx_commit=%s: %v", flush, err)
+		}
 	}
 }

@@ -45,14 +45,14 @@ func followAdvice(t *testing.T, admin *pgxpool.Pool, url string) {
 	exec(t, admin, strings.ReplaceAll(advice, "the_role", "app"))
 }
 
-type lockFunc = func(context.Context) (*distlock.Lease, error)
+type lockFunc = locktest.Take
 
 // start calls lock in the background.
 func start(ctx context.Context, lock lockFunc) <-chan locktest.Outcome {
 	result := make(chan locktest.Outcome, 1)
 	go func() {
 		lease, err := lock(ctx)
-		result <- locktest.Outcome{Lease: lease, Err: err}
+		result <- locktest.Outcome{Lease: locktest.UnlockAtClose(lease), Err: err}
 	}()
 	return result
 }

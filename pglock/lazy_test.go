@@ -15,6 +15,7 @@ import (
 )
 
 func TestLazyLocker(t *testing.T) {
+	t.Parallel()
 	server := testserver.Postgres(t)
 	admin, direct := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)+"&connect=lazy"
 	_ = locktest.OpenFails(t, direct+"&mode=lease&prefix=", "empty prefix")
@@ -29,11 +30,11 @@ func TestLazyLocker(t *testing.T) {
 		locker := locktest.Open(t, url)
 		assumed := locker.Guarantees()
 		locktest.Must(t, locker.Ping(t.Context()))
-		if assumed.Quiet = assumed.Quiet || assumed.SurvivesReconnect; assumed != locker.Guarantees() {
+		if assumed.Quiet = true; assumed != locker.Guarantees() {
 			t.Errorf("the guarantees were %+v, and are %+v", assumed, locker.Guarantees())
 		}
 
-		locktest.Succeeds(locker.Mutex("job", distlock.WithLabel("holder")).Lock(t.Context()))(t)
+		locktest.UnlockAtClose(locktest.Succeeds(locker.Mutex("job", distlock.WithLabel("holder")).Lock(t.Context()))(t))
 		start(t.Context(), locker.RWMutex("job", distlock.WithLabel("waiter")).RLock)
 		locktest.Claims(t, harness.Postgres(url, admin).Claims, "job", 2)
 		if line := inspect(t, locker, "job"); line.Holders[0].Owner != "holder" || line.Waiters[0].Owner != "waiter" {

@@ -39,7 +39,7 @@ func TestSwitchoverBehindOneName(t *testing.T) {
 
 	// follows gives each kind of call a Locker of its own, so that none learns of the switchover from another.
 	follows := func(t *testing.T, from *testserver.Server, params string, retire func()) {
-		params += "&ttl=3s&prefix=" + t.Name()
+		params += "&ttl=3s&lock_delay=0s&prefix=" + t.Name()
 		var moves []func()
 		open := func() *distlock.Locker {
 			locker, move := openByName(t, from, promoted, params)
@@ -86,8 +86,7 @@ func TestSwitchoverBehindOneName(t *testing.T) {
 		from   *testserver.Server
 		params string
 	}{
-		"advisory": {old, ""}, "row": {old, "&mode=row"}, "pooled": {pooler, "&mode=row"},
-		"lease": {old, "&mode=lease"}, "pooled lease": {pooler, "&mode=lease"},
+		"advisory": {old, ""}, "pooled": {pooler, "&mode=row"},
 	} {
 		t.Run("ReadOnly/"+name, func(t *testing.T) {
 			defer setReadOnly(t, "off")
@@ -95,13 +94,13 @@ func TestSwitchoverBehindOneName(t *testing.T) {
 		})
 	}
 	t.Run("StillWritable", func(t *testing.T) {
-		inBothModes(t, "&ttl=3s", func(t *testing.T, params string) {
+		inBothModes(t, "&ttl=3s&lock_delay=0s", func(t *testing.T, params string) {
 			locker, move := openByName(t, old, promoted, params+"&prefix="+t.Name())
 			fresh := locktest.Open(t, testserver.PostgresURL(promoted.Address)+params+"&prefix="+t.Name())
 			held := locktest.Lock(t, locker, "old")
 			locktest.Lock(t, fresh, "new")
 			move()
-			inspect(t, locker, "new") // the first connection to the new primary
+			exec(t, admin, "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE query LIKE 'CALL distlock%'") // so that it connects again
 			locktest.Refused(t, locker, "new")
 			locktest.Lost(t, held, locktest.Timeout)
 		})

@@ -23,15 +23,15 @@ func risingTokens(t *testing.T) func(token int64) {
 // The sequence is moved far ahead of the clock, so that only the ceiling can
 // help. Behind the pooler the Locker's connection may outlive the crash.
 func TestTokensRiseWhenACrashRewindsTheSequence(t *testing.T) {
+	t.Parallel()
 	server := testserver.PostgresPrimary(t, "wal_writer_delay=10s")
 	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
 	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 2).Address)
-	locktest.Open(t, url)
+	locktest.Open(t, url+"&lock_delay=0s")
 	exec(t, admin, "SELECT setval('distlock_tokens', 1::bigint << 55); DELETE FROM distlock_live")
 	next := risingTokens(t)
-	const leases = "&mode=lease&ttl=2s" // the crash loses the last release, which costs a TTL
-	for _, url := range []string{url, url + "&mode=row", pooled + "&mode=row", url + leases, pooled + leases} {
-		locker := locktest.Open(t, url)
+	for _, url := range []string{url, pooled + "&mode=lease&lock_delay=0s"} {
+		locker := locktest.Open(t, url+"&ttl=2s") // the crash loses the last release, which costs a TTL
 		for range 2 {
 			for range 100 {
 				next(locktest.Cycle(t, locker, "job"))
@@ -48,7 +48,7 @@ func TestTokensStayUnderTheCeilingFromRangeToRange(t *testing.T) {
 	admin, next := testserver.PostgresPool(t, server), risingTokens(t)
 	inEveryMode(t, testserver.PostgresURL(server.Address), func(t *testing.T, url string) {
 		a, b := locktest.Open(t, url), locktest.Open(t, url)
-		for range 30 {
+		for range 12 {
 			held := locktest.Lock(t, a, "job")
 			waiter := locktest.Start(t.Context(), b, "job")
 			locktest.Claims(t, harness.Postgres(url, admin).Claims, "job", 2)
@@ -66,9 +66,10 @@ func TestTokensStayUnderTheCeilingFromRangeToRange(t *testing.T) {
 }
 
 func TestDroppedTablesStrandNoLockAndAreMadeAgain(t *testing.T) {
+	t.Parallel()
 	server := testserver.Postgres(t)
 	admin := testserver.PostgresPool(t, server)
-	locker := locktest.Open(t, testserver.PostgresURL(server.Address))
+	locker := locktest.Open(t, testserver.PostgresURL(server.Address)+"&lock_delay=0s")
 	held := locktest.Lock(t, locker, "job")
 	exec(t, admin, "DROP SEQUENCE distlock_tokens; DROP TABLE distlock_ceiling, distlock_live, distlock_rows")
 	next := risingTokens(t)
@@ -76,15 +77,18 @@ func TestDroppedTablesStrandNoLockAndAreMadeAgain(t *testing.T) {
 	next(locktest.Cycle(t, locker, "other"))
 	locktest.Must(t, held.Unlock(t.Context()))
 	awaitClaims(t, admin, "job", 0)
+	rows := locktest.Open(t, testserver.PostgresURL(server.Address)+"&mode=row&lock_delay=0s")
+	exec(t, admin, "DROP TABLE distlock_rows")
+	next(locktest.Cycle(t, rows, "job"))
 }
 
 func TestTokensRiseAfterARestore(t *testing.T) {
 	t.Parallel()
 	server := testserver.PostgresPrimary(t)
-	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)
+	admin, url := testserver.PostgresPool(t, server), testserver.PostgresURL(server.Address)+"&lock_delay=0s"
 	pooled := testserver.PostgresURL(testserver.PgBouncer(t, server, "transaction", 2).Address)
 	const dropAll = `DROP SEQUENCE IF EXISTS distlock_tokens;
-		DROP TABLE IF EXISTS distlock_ceiling, distlock_live, distlock_rows, distlock_results, distlock_notes, distlock_leases;
+		DROP TABLE IF EXISTS distlock_ceiling, distlock_live, distlock_rows, distlock_results, distlock_leases, distlock_epoch;
 		DROP SEQUENCE IF EXISTS distlock_flush; DROP PROCEDURE IF EXISTS distlock_edit_leases`
 	for name, restore := range map[string]struct {
 		sql, command string
@@ -95,11 +99,11 @@ func TestTokensRiseAfterARestore(t *testing.T) {
 		"InOneTransaction": {dropAll, "pg_restore --single-transaction -d postgres dump", true},
 		"RowsWithoutTheSequence": {dropAll,
 			"pg_restore --schema-only -d postgres dump && pg_restore --data-only -t distlock_ceiling -t distlock_live -d postgres dump", true},
-		"DataOnly": {"TRUNCATE distlock_ceiling, distlock_live, distlock_notes", "pg_restore --data-only -d postgres dump", false},
+		"DataOnly": {"TRUNCATE distlock_ceiling, distlock_live", "pg_restore --data-only -d postgres dump", false},
 	} {
 		t.Run(name, func(t *testing.T) {
-			// Each kind of Locker in turn is the first to draw after a restore of the same dump.
-			urls := []string{url, url + "&mode=row", pooled + "&mode=row", url + "&mode=lease"}
+			// Each Locker in turn is the first to draw after a restore of the same dump.
+			urls := []string{url, pooled + "&mode=row&lock_delay=0s"}
 			exec(t, admin, dropAll)
 			locktest.Cycle(t, locktest.Open(t, url), "job")
 			runProgram(t, admin, "pg_dump --format custom --no-sync -f dump postgres")

@@ -29,10 +29,10 @@ func open(ctx context.Context, target driver.URL, config driver.Config) (driver.
 	chosen := defaults
 	mode, modeErr := lockurl.TakeChoice(target.Params, "mode", "advisory", "row", "lease")
 	pooler, poolerErr := lockurl.TakeChoice(target.Params, "pooler", "none", "session")
-	chosen.rowLocks, chosen.leases, chosen.sessionPooler = mode == "row", mode == "lease", pooler == "session"
+	chosen.Rows, chosen.Leases, chosen.sessionPooler = mode == "row", mode == "lease", pooler == "session"
 	err := cmp.Or(modeErr, poolerErr,
-		lockurl.TakeCount(target.Params, "max_conns", 1, &chosen.maxConns),
-		lockurl.TakeCount(target.Params, "max_locks", 1, &chosen.maxLocks))
+		lockurl.TakeCount(target.Params, "max_conns", 1, &chosen.MaxConns),
+		lockurl.TakeCount(target.Params, "max_locks", 1, &chosen.MaxLocks))
 	if err != nil {
 		return nil, err
 	}
@@ -47,8 +47,9 @@ func open(ctx context.Context, target driver.URL, config driver.Config) (driver.
 }
 
 var (
-	keyword = regexp.MustCompile(`^[a-z_][a-z0-9_.]*$`)
-	quoting = strings.NewReplacer(`\`, `\\`, `'`, `\'`)
+	keyword      = regexp.MustCompile(`^[a-z_][a-z0-9_.]*$`)
+	hostWithPort = regexp.MustCompile(`(^|,)[\w.-]+:\d+(,|$)`)
+	quoting      = strings.NewReplacer(`\`, `\\`, `'`, `\'`)
 )
 
 // parseTarget leaves the rest of the URL to pgx, which also reads the PG
@@ -68,6 +69,9 @@ func parseTarget(target driver.URL) (*pgxpool.Config, error) {
 	}
 	for i := range ports {
 		ports[i] = cmp.Or(ports[i], "5432")
+	}
+	if hostWithPort.MatchString(params.Get("host")) {
+		return nil, errors.New("the parameter host has a port: write postgres://HOST:PORT,HOST:PORT/DATABASE")
 	}
 	setDefault(params, "host", strings.Join(hosts, ","))
 	setDefault(params, "port", strings.Join(ports, ","))

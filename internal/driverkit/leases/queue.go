@@ -23,6 +23,12 @@ type queue struct {
 	keepUntil int64
 }
 
+// These fields of an entry's metadata are a stored format. blockedField is always the last.
+const (
+	blockedField = `,"blocked":true}`
+	nameField    = `,"name":"` // of a lock that has an alias, escaped
+)
+
 // An Entry is one holder or waiter.
 type Entry struct {
 	ID       string
@@ -123,15 +129,16 @@ func (q queue) blocks(mode driver.Mode) (bool, error) {
 // A snapshot is a record, and the store's time when it was current. It is never changed.
 type snapshot struct {
 	queue
-	record Record
-	now    int64
-	waited time.Duration // see Reply
-	err    error         // the record cannot be decoded
+	record   Record
+	now      int64
+	waited   time.Duration // see Reply
+	evidence driver.Evidence
+	err      error // the record cannot be decoded
 }
 
 func newSnapshot(key string, record Record, reply Reply) *snapshot {
 	q, err := decode(key, record.Value)
-	return &snapshot{queue: q, record: record, now: reply.Now.UnixMicro(), waited: reply.Waited, err: err}
+	return &snapshot{queue: q, record: record, now: reply.Now.UnixMicro(), waited: reply.Waited, evidence: reply.Evidence, err: err}
 }
 
 // hasExpired reports whether an edit should remove an entry, or the record itself.

@@ -3,9 +3,7 @@ package locktest
 import (
 	"bufio"
 	"cmp"
-	_ "embed"
 	"fmt"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
@@ -14,11 +12,6 @@ import (
 	"testing"
 )
 
-const lastRelease = "854c7f8988b47125c253c3c013d87e8fad1ef5b6"
-
-//go:embed testdata/contender.go
-var contenderSource []byte
-
 // A hold is one line of a contender's output. Its kind is 0 for a writer, 1 for a reader and 2 for one of two permits.
 type hold struct {
 	release, kind        int
@@ -26,23 +19,20 @@ type hold struct {
 }
 
 // ExcludesTheLastRelease has one program, built at the last release and from the tree at root, contend with itself.
-func ExcludesTheLastRelease(t *testing.T, root, url string) {
-	run := func(dir, program string, arguments ...string) {
-		command := exec.Command(program, arguments...)
-		command.Dir = dir
-		if output, err := command.CombinedOutput(); err != nil {
-			t.Fatalf("%s: %v\n%s", command, err, output)
+// It does so in each mode. url names none. Readers and permits take part if sharing is set, and always in lease mode.
+func ExcludesTheLastRelease(t *testing.T, root, url string, sharing bool) {
+	source := filepath.Join(root, "internal/testkit/locktest/testdata/contender.go")
+	programs := []string{BuildAt(t, root, Releases[len(Releases)-1], source), BuildAt(t, root, "", source)}
+	for name, mode := range map[string]string{"default": "", "row": "&mode=row", "lease": "&mode=lease"} {
+		kinds := 1
+		if sharing || name == "lease" {
+			kinds = 3
 		}
+		t.Run(name, func(t *testing.T) { contend(t, programs, url+mode+"&prefix="+name, kinds) })
 	}
-	dir := t.TempDir()
-	source := filepath.Join(dir, "contender.go")
-	run(root, "git", "archive", "--prefix", "old/", "--output", filepath.Join(dir, "old.tar"), lastRelease)
-	run(dir, "tar", "-xf", "old.tar")
-	Must(t, os.WriteFile(source, contenderSource, 0o600))
-	programs := []string{filepath.Join(dir, "earlier"), filepath.Join(dir, "current")}
-	run(filepath.Join(dir, "old"), "go", "build", "-race", "-o", programs[0], source)
-	run(root, "go", "build", "-race", "-o", programs[1], source)
+}
 
+func contend(t *testing.T, programs []string, url string, kinds int) {
 	var (
 		mu      sync.Mutex // guards holds and counts
 		holds   []hold
@@ -50,10 +40,10 @@ func ExcludesTheLastRelease(t *testing.T, root, url string) {
 		running sync.WaitGroup
 		stops   []func() error
 	)
-	t.Cleanup(running.Wait)
+	t.Cleanup(func() { running.Wait(); t.Log("holds by release and kind:", counts) })
 	for release, program := range programs {
 		var complaints strings.Builder
-		command := exec.CommandContext(t.Context(), program, url)
+		command := exec.CommandContext(t.Context(), program, url, fmt.Sprint(kinds), []string{"earlier", "current"}[release])
 		command.Stderr = &complaints
 		stops = append(stops, Succeeds(command.StdinPipe())(t).Close)
 		lines := bufio.NewScanner(Succeeds(command.StdoutPipe())(t))
@@ -76,17 +66,17 @@ func ExcludesTheLastRelease(t *testing.T, root, url string) {
 		Eventually(t, "the program holds in every way", func() bool {
 			mu.Lock()
 			defer mu.Unlock()
-			return slices.Min(counts[release][:]) >= 1+30*release
+			return slices.Min(counts[release][:kinds]) >= 1+30*release
 		})
 	}
 	for _, stop := range stops {
 		Must(t, stop())
 	}
 	running.Wait()
-	checkHolds(t, holds)
+	checkHolds(t, holds, kinds)
 }
 
-func checkHolds(t *testing.T, holds []hold) {
+func checkHolds(t *testing.T, holds []hold, kinds int) {
 	slices.SortFunc(holds, func(a, b hold) int { return cmp.Compare(a.entered, b.entered) })
 	var (
 		inside    []hold
@@ -105,7 +95,7 @@ func checkHolds(t *testing.T, holds []hold) {
 		}
 		inside, token = append(inside, h), max(token, h.token)
 	}
-	if t.Logf("%d holds; the releases alternated %v times", len(holds), handovers); slices.Min(handovers[:]) < 10 {
+	if t.Logf("%d holds; the releases alternated %v times", len(holds), handovers); slices.Min(handovers[:kinds]) < 10 {
 		t.Fail()
 	}
 }
