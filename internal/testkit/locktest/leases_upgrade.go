@@ -28,11 +28,12 @@ func ExcludesTheLastRelease(t *testing.T, root, url string, sharing bool) {
 		if sharing || name == "lease" {
 			kinds = 3
 		}
-		t.Run(name, func(t *testing.T) { contend(t, programs, url+mode+"&prefix="+name, kinds) })
+		t.Run(name, func(t *testing.T) { ContendAcrossReleases(t, programs, url+mode+"&prefix="+name, kinds) })
 	}
 }
 
-func contend(t *testing.T, programs []string, url string, kinds int) {
+// ContendAcrossReleases runs an earlier and a later build of the contender together, with that many kinds of hold.
+func ContendAcrossReleases(t *testing.T, programs []string, url string, kinds int) {
 	var (
 		mu      sync.Mutex // guards holds and counts
 		holds   []hold

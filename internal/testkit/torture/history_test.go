@@ -31,7 +31,7 @@ type tenureKey struct {
 type incident struct {
 	what     string
 	from, to time.Duration // to is 0 until the store has recovered
-	// opensWindow says that the store may drop a lock early because of it.
+	// opensWindow marks an operator's Break, which is the only fault that may pass a lock on early.
 	opensWindow bool
 	// pid is the client that it hit, or 0 for a server.
 	pid int
@@ -125,10 +125,10 @@ func (h *history) leases() int {
 	return len(h.tenures)
 }
 
-// A verdict counts what was allowed, and lists what was not.
+// A verdict counts what happened, and lists the violations.
 type verdict struct {
-	leases, overlaps, refusedWrites int
-	violations                      []string
+	leases, refusedWrites int
+	violations            []string
 }
 
 // judge checks that, in the order of their tokens, each lease was over before
@@ -158,7 +158,6 @@ func (h *history) judge() verdict {
 		case t.Asked > newer.Granted:
 			v.violations = append(v.violations, fmt.Sprintf("token: %v was asked for after %v", t, newer))
 		case h.inWindow(t, newer):
-			v.overlaps++
 		default:
 			v.violations = append(v.violations, fmt.Sprintf("overlap: %v and %v", t, newer))
 		}
@@ -184,9 +183,7 @@ func (h *history) judgeSharing(v *verdict) {
 			continue
 		}
 		// A grant that was slow to arrive may itself be the one that the store dropped.
-		if rivals = slices.DeleteFunc(rivals, func(other *tenure) bool { return h.inWindow(other, t) || h.inWindow(t, other) }); len(rivals) < room {
-			v.overlaps++
-		} else {
+		if rivals = slices.DeleteFunc(rivals, func(other *tenure) bool { return h.inWindow(other, t) || h.inWindow(t, other) }); len(rivals) >= room {
 			v.violations = append(v.violations, fmt.Sprintf("sharing: %v beside %v", t, rivals))
 		}
 	}

@@ -102,7 +102,7 @@ func (r *run) round() (injected int) {
 	}
 	incidents, heals := make([]*incident, len(chosen)), make([]func(), len(chosen))
 	for i, f := range chosen {
-		incidents[i] = &incident{what: fmt.Sprintf("%s: %s", f.kind, f.target), opensWindow: f.opensWindow, pid: f.pid}
+		incidents[i] = &incident{what: fmt.Sprintf("%s: %s", f.kind, f.target), pid: f.pid}
 		r.begin(incidents[i])
 		heals[i] = f.inject()
 		r.injected[f.kind]++

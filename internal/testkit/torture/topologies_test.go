@@ -34,7 +34,6 @@ type topology struct {
 type fault struct {
 	kind, target string
 	pid          int
-	opensWindow  bool
 	inject       func() (heal func())
 }
 
@@ -70,8 +69,8 @@ const (
 	changeOfLeader = "change of leader"
 )
 
-// commonFaults hit the leader at least half of the time. Those in windows let the store drop a lock early.
-func commonFaults(servers []*testserver.Server, leader func() *testserver.Server, windows ...string) (faults []func(*run) fault) {
+// commonFaults hit the leader at least half of the time.
+func commonFaults(servers []*testserver.Server, leader func() *testserver.Server) (faults []func(*run) fault) {
 	for _, kind := range []string{killServer, freezeServer, isolateServer, hideServer} {
 		if kind == isolateServer && servers[0].Peers == nil {
 			continue
@@ -81,7 +80,7 @@ func commonFaults(servers []*testserver.Server, leader func() *testserver.Server
 			if current := leader(); r.random.IntN(2) == 0 && current != nil {
 				victim = current
 			}
-			return fault{kind: kind, target: victim.Address, opensWindow: slices.Contains(windows, kind), inject: func() func() {
+			return fault{kind: kind, target: victim.Address, inject: func() func() {
 				switch kind {
 				case killServer:
 					victim.Kill()

@@ -58,7 +58,7 @@ func tortureAll(t *testing.T, seed uint64, sql bool) {
 			tests[name] = func(t *testing.T) {
 				on := start(t)
 				r, v := torture(t, on, seed, cmp.Or(on.faults, *faults), time.Minute)
-				t.Logf("%d faults, %d leases, %d overlaps in a window, %d late writes refused\n%v", len(r.incidents), v.leases, v.overlaps, v.refusedWrites, r.injected)
+				t.Logf("%d faults, %d leases, %d late writes refused\n%v", len(r.incidents), v.leases, v.refusedWrites, r.injected)
 				if len(v.violations) > 0 {
 					t.Errorf("seed %d: %s\nthe timeline is in %s", seed, v.violations[0], r.keepTimeline(t, v))
 				}
