@@ -49,6 +49,19 @@ func TestShortDeadlinesCostNoConnectionsOrTombstones(t *testing.T) {
 	}
 }
 
+func TestCycleTakesTwoRequests(t *testing.T) {
+	locker, link := locktest.OpenLinked(t, "redis://"+testserver.Redis(t).Address)
+	locktest.Cycle(t, locker, "loads the scripts")
+	before := link.Requests()
+	for range 20 {
+		locktest.Cycle(t, locker, "job")
+		locktest.Must(t, locktest.Succeeds(locker.RWMutex("job").RLock(t.Context()))(t).Unlock(t.Context()))
+	}
+	if sent := link.Requests() - before; sent >= 90 { // a slow run also looks at the marker
+		t.Errorf("40 cycles took %d requests", sent)
+	}
+}
+
 func TestWakeUpCarriesTheToken(t *testing.T) {
 	server := testserver.Redis(t)
 	url := "redis://" + server.Address
@@ -60,8 +73,9 @@ func TestWakeUpCarriesTheToken(t *testing.T) {
 	before := link.Requests()
 	locktest.Must(t, lease.Unlock(t.Context()))
 	next := locktest.Granted(t, waiter, locktest.Timeout)
+	sent := link.Requests() - before
 	shown := locktest.Succeeds(holder.Inspect(t.Context(), "job"))(t).Holders[0].Token
-	if sent := link.Requests() - before; sent != 0 || next.Token() <= lease.Token() || shown != next.Token() {
+	if sent != 0 || next.Token() <= lease.Token() || shown != next.Token() {
 		t.Errorf("token %d came after %d, is shown as %d, and took %d requests", next.Token(), lease.Token(), shown, sent)
 	}
 	locktest.Must(t, next.Unlock(t.Context()))

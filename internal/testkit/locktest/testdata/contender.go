@@ -14,9 +14,8 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
-	_ "github.com/distlock/distlock/mysqllock"
+	_ "github.com/distlock/distlock/all"
 	"github.com/distlock/distlock/once"
-	_ "github.com/distlock/distlock/pglock"
 )
 
 func main() {
