@@ -14,11 +14,11 @@ type Mutex interface {
 	// Lock waits its turn, also through an outage of the store. ctx bounds only
 	// the wait: the lease keeps its values, not its cancellation. If ctx ends
 	// first, the error matches ctx.Err(), and ErrUnavailable too if the store was
-	// not answering. After an error nothing is held and nothing stays queued.
+	// not answering or in a grace period. After an error nothing is held and nothing stays queued.
 	Lock(ctx context.Context) (*Lease, error)
 
 	// TryLock makes one bounded attempt. It returns ErrLocked if it would have to
-	// wait, and ErrUnavailable if the store did not answer.
+	// wait, and ErrUnavailable if the store did not answer or is in a grace period.
 	TryLock(ctx context.Context) (*Lease, error)
 }
 

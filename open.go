@@ -68,6 +68,7 @@ func findOpener(scheme string) (driver.Opener, error) {
 
 // Open returns a Locker for the store that url names, once that store has
 // answered. It gives up after 10 s, or when ctx ends; ctx has no effect later.
+// The first Open of a prefix takes about 2 s; see [WithLockDelay].
 // Every URL takes the parameters ttl, prefix, connect and lock_delay.
 //
 // "OLD -> NEW" is a [Move] between two URLs. The options then apply to both.

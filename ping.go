@@ -14,6 +14,7 @@ import (
 // Ping asks the store now whether it can grant a lock, by taking and releasing one
 // of its own. It returns [ErrUnavailable] if the store cannot serve, or the cause if
 // the store refuses. It gives up after about half the TTL, which is 1 s to 5 s. Hooks do not see it.
+// It succeeds during a grace period, although other locks are not granted then.
 func (l *Locker) Ping(ctx context.Context) error {
 	err := l.request(ctx, l.config.Timeout, func(ctx context.Context, store *lazy.Store) error {
 		probe := l.probe(probeName(), store.Guarantees.ResultBytes > 0)

@@ -16,7 +16,7 @@ type setting func(*settings)
 
 func (setting) Backend() string { return "mysqllock" }
 
-// WithRowLocks holds each lock with SELECT … FOR UPDATE, like the URL's mode=row.
+// WithRowLocks makes an exclusive holder also take SELECT … FOR UPDATE, like the URL's mode=row.
 func WithRowLocks() distlock.Option { return setting(func(s *settings) { s.Rows = true }).add }
 
 // WithLeases takes no named lock, like the URL's mode=lease. A hold then outlasts its connection.

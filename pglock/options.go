@@ -27,7 +27,7 @@ func option(change setting) distlock.Option {
 	return func(config *driver.Config) { config.Settings = append(config.Settings, change) }
 }
 
-// WithRowLocks holds each lock with SELECT … FOR UPDATE, like the URL's mode=row.
+// WithRowLocks makes a holder also take SELECT … FOR UPDATE, like the URL's mode=row.
 func WithRowLocks() distlock.Option { return option(func(s *settings) { s.Rows = true }) }
 
 // WithLeases takes no advisory lock, like the URL's mode=lease. A hold then outlasts its connection.

@@ -30,13 +30,14 @@ import (
 // snapshot is older than the wait. See docs/fencing.md.
 //
 // A lock_timeout that runs out is [distlock.ErrLocked]. It does not bound the wait for a holder that
-// has no advisory lock, such as one in lease mode. Roll back after any error.
+// has no advisory lock, such as one in lease mode, or for the end of a grace period.
+// Roll back after any error.
 func LockTx(ctx context.Context, locker *distlock.Locker, tx pgx.Tx, name string) error {
 	return lockTx(ctx, locker, tx, name, true)
 }
 
 // TryLockTx is [LockTx], but returns [distlock.ErrLocked] if it would have to
-// wait. tx is still usable after that error.
+// wait, and [distlock.ErrUnavailable] during a grace period. tx is still usable after those errors.
 func TryLockTx(ctx context.Context, locker *distlock.Locker, tx pgx.Tx, name string) error {
 	return lockTx(ctx, locker, tx, name, false)
 }
