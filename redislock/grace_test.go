@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -79,7 +80,7 @@ func TestLockDelayCoversAServerThatLooksNew(t *testing.T) {
 	onEachLoss(t, func(t *testing.T, server *testserver.Server, prepare func() func()) {
 		url, admin := "redis://"+server.Address+"?ttl=2s&lock_delay=2s", testserver.RedisClient(t, server)
 		locktest.Eventually(t, "the server is older than the delay", func() bool {
-			return !strings.Contains("012", admin.InfoMap(t.Context()).Item("Server", "uptime_in_seconds"))
+			return !slices.Contains([]string{"", "0", "1", "2"}, admin.InfoMap(t.Context()).Item("Server", "uptime_in_seconds"))
 		})
 		holder, link := locktest.OpenLinked(t, url)
 		lose := prepare()

@@ -82,7 +82,7 @@ func (s *shard) lookInTurn(ctx context.Context, want intent) error {
 		}
 		if found.Marker == next && next != old { // what this Locker has just written is no news
 			s.adopt(found, asked, position)
-			if v := s.known.Load(); v.doubt != "" && v.Cause != "" && v.refusal() != nil {
+			if v := s.known.Load(); v.doubt != "" && v.Cause != "" && time.Now().Before(v.opens) {
 				return nil // the store keeps losing data, so the next look goes on
 			}
 		}

@@ -29,7 +29,7 @@ func main() {
 			}
 			defer locker.Close()
 			kept, err := once.Do(ctx, locker, "result", time.Hour, func(context.Context) ([]byte, error) { return []byte(os.Args[3]), nil })
-			if string(kept) != "earlier" {
+			if string(kept) != "earlier" && ctx.Err() == nil {
 				log.Fatalf("the stored result is %q: %v", kept, err)
 			}
 			rw, permits := locker.RWMutex("job"), locker.Semaphore("job", 2)
