@@ -37,7 +37,6 @@ type claim struct {
 	locker *Locker
 	queue  *queue
 	stored driver.Claim // nil before the first Try
-	lead   bool         // Lead has started it
 	probe  bool
 	label  string
 	state  claimState
@@ -69,7 +68,7 @@ type claim struct {
 
 func newClaimLocked(q *queue) *claim {
 	m := q.frontLocked().lease.mutex
-	c := &claim{locker: q.locker, queue: q, lead: m.lead, probe: m.internal, label: m.label, heapIndex: -1}
+	c := &claim{locker: q.locker, queue: q, probe: m.internal, label: m.label, heapIndex: -1}
 	q.locker.claims[c] = struct{}{}
 	return c
 }
@@ -115,7 +114,7 @@ func (c *claim) try(ctx context.Context, interrupt context.CancelFunc, wait bool
 		if err = cmp.Or(err, q.checkOffered(store)); err != nil {
 			return driver.Status{}, err
 		}
-		stored, err = store.Driver.NewClaim(driver.Request{Name: q.name, ID: claimid.New(), Once: q.once, Mode: q.mode, Lead: c.lead, Probe: c.probe, Label: c.label, Listener: c})
+		stored, err = store.Driver.NewClaim(driver.Request{Name: q.name, ID: claimid.New(), Once: q.once, Mode: q.mode, Probe: c.probe, Label: c.label, Listener: c})
 		if err != nil {
 			return driver.Status{}, err
 		}

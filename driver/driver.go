@@ -78,9 +78,6 @@ type Request struct {
 	Once bool
 	// Mode is exclusive unless [Guarantees] offers more.
 	Mode
-	// Lead marks a claim of Locker.Lead, which may wait for days. A driver should not keep
-	// anything scarce for its wait, and may leave it out of the queue if it cannot starve.
-	Lead bool
 	// Probe marks a lock of the core's own, as for Ping, which may be granted during a grace period.
 	Probe bool
 	// Label, unless it is empty, replaces the label of [Config.Owner] for this claim.

@@ -13,7 +13,8 @@ import (
 // until another order waits for it. A strategy that has let that order read
 // already then goes wrong every time.
 const forceRaces = `CREATE FUNCTION await_rival() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
-	WHILE NOT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND locktype IN ('transactionid', 'advisory')) LOOP
+	WHILE NOT EXISTS (SELECT FROM pg_locks WHERE NOT granted AND locktype = 'transactionid')
+		AND NOT EXISTS (SELECT FROM distlock_leases WHERE encode(value, 'escape') LIKE E'%\n%\n%') LOOP
 		PERFORM pg_sleep(0.01);
 	END LOOP;
 	RETURN NULL;
