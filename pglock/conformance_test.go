@@ -29,7 +29,6 @@ func conformsInEveryMode(t *testing.T, url string, admin *pgxpool.Pool) {
 
 // The modes share nearly all their code, so the other combinations are among the topologies.
 func TestConformance(t *testing.T) {
-	t.Parallel()
 	server := testserver.Postgres(t)
 	plain := harness.Postgres(testserver.PostgresURL(server.Address), testserver.PostgresPool(t, server))
 	t.Run("advisory", func(t *testing.T) { conformance.Run(t, plain) })

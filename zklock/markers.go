@@ -34,6 +34,7 @@ func (s markers) Swap(ctx context.Context, _, old, next string) (driver.Evidence
 	if err != nil {
 		return driver.Evidence{}, err
 	}
+	s.visited.Store(true)
 	defer func() { _ = visitor.Close(ctx) }() // it never fails
 	return markers{visitor.(*store)}.swap(ctx, old, next)
 }
@@ -42,7 +43,7 @@ func (s markers) swap(ctx context.Context, old, next string) (driver.Evidence, e
 	var found driver.Evidence
 	err := s.do(ctx, func(current *session) (err error) {
 		var zxid int64
-		if current.zxid.Load() == 0 {
+		if current.zxid.Load() == 0 || s.visited.Load() {
 			if zxid, err = s.currentZxid(); err != nil {
 				return err
 			}
@@ -63,6 +64,7 @@ func (s markers) swap(ctx context.Context, old, next string) (driver.Evidence, e
 	if err != nil {
 		return driver.Evidence{}, err
 	}
+	s.visited.Store(false)
 	return found, nil
 }
 

@@ -1,13 +1,17 @@
 package zklock_test
 
 import (
+	"context"
 	"errors"
+	"net"
 	"os"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/faultnet"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
@@ -139,4 +143,46 @@ func TestServerComesBackAndRequiresALogin(t *testing.T) {
 	}
 	locktest.Lock(t, locktest.Open(t, "zk://app:"+locktest.Secret+"@"+server.Address), "job")
 	locktest.Lost(t, lease, 0)
+}
+
+// While its connection is down, a Locker looks at the marker through another session, which sees later zxids.
+func TestPositionDoesNotFallWhenASessionResumes(t *testing.T) {
+	t.Parallel()
+	url := "zk://" + testserver.ZooKeeper(t).Address
+	link := locktest.Succeeds(faultnet.New())(t)
+	defer link.Close()
+	var hangsUp atomic.Bool // as a server does during an election
+	locker := locktest.Open(t, url, func(config *driver.Config) {
+		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
+			if !hangsUp.Swap(false) {
+				return link.Dial(ctx, network, address)
+			}
+			client, server := net.Pipe()
+			go func() { _, _ = server.Read(make([]byte, 1024)); _ = server.Close() }()
+			return client, nil
+		}
+	})
+	markers := locker.Driver().Info().Markers
+	var highest int64
+	look := func() bool {
+		found, err := markers.Swap(locktest.Within(t, locktest.Prompt), "", "", "")
+		if err == nil && found.Position < highest {
+			t.Fatalf("the position fell from %d to %d", highest, found.Position)
+		}
+		highest = max(highest, found.Position)
+		return err == nil
+	}
+	for range 3 {
+		hangsUp.Store(true)
+		link.Cut()
+		link.Heal()
+		locktest.Eventually(t, "the server has hung up", func() bool { return !hangsUp.Load() })
+		locktest.Eventually(t, "the marker is read", look)
+		locktest.Eventually(t, "the session has resumed", func() bool {
+			look()
+			_, err := locker.Inspect(locktest.Within(t, 10*time.Millisecond), "job")
+			return err == nil
+		})
+		look()
+	}
 }

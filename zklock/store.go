@@ -44,7 +44,9 @@ type store struct {
 	setsParents             atomic.Bool
 	updates                 batch.Batcher[*update]
 	offsetNode, graceMarker watched
-	noGracePeriod           bool
+	// visited reports that another session has read the marker last, so the zxid of this one is out of date.
+	visited       atomic.Bool
+	noGracePeriod bool
 	// connectAgain opens another store like this one.
 	connectAgain func(context.Context) (driver.Driver, error)
 	raises       batch.Batcher[*raise]
