@@ -21,7 +21,13 @@ if [ -d "$dir/data" ]; then
 elif [ -n "$primary" ]; then
 	pg_basebackup --host 127.0.0.1 --port "$primary" --username postgres --pgdata "$dir/data" --write-recovery-conf --checkpoint fast --no-sync
 else
-	initdb --username postgres --pgdata "$dir/data" --encoding UTF8 --locale C --no-sync --auth trust
+	# A copy takes a tenth of the time of initdb, so the first server leaves one for the others.
+	empty=/tmp/distlock-initdb-$(id -u)-$(postgres --version | cksum | cut -d' ' -f1)
+	if [ ! -d "$empty" ]; then
+		initdb --username postgres --pgdata "$empty.$$" --encoding UTF8 --locale C --no-sync --auth trust
+		mv -T "$empty.$$" "$empty" || rm -rf "$empty.$$"
+	fi
+	cp -a "$empty" "$dir/data"
 	printf 'host %s\n' 'all postgres all trust' 'replication postgres all trust' 'all all all scram-sha-256' >"$dir/data/pg_hba.conf"
 fi
 [ -z "$key" ] || install -m 600 "$key" "$dir/data/server.key"
