@@ -3,7 +3,6 @@ package mysqllock
 import (
 	"context"
 	"fmt"
-	"strings"
 	"time"
 
 	"github.com/distlock/distlock/driver"
@@ -33,25 +32,28 @@ func (s *store) Swap(ctx context.Context, _, old, next string) (found driver.Evi
 	return found, err
 }
 
-// epoch names the server. If a crash can lose its commits, that name ends with the second at which it started.
+// epoch names the server, the second at which it started, and whether its commits outlast a crash.
 func (v variables) epoch() string {
-	epoch := strings.Join([]string{v.identity(), v["server_id"], v["server_uuid"]}, " ")
-	if v.durable() {
-		return epoch
-	}
-	return fmt.Sprint(epoch, "@", v.number("timestamp")-v.number("Uptime"))
+	return fmt.Sprintf("%q %d %t", v.identity()+" "+v["server_id"]+" "+v["server_uuid"], v.number("timestamp")-v.number("Uptime"), v.durable())
 }
 
-func (*store) Continues(earlier, later string) bool { return sameRun(earlier, later) }
+func (*store) Continues(earlier, later string) bool {
+	a, b := parseEpoch(earlier), parseEpoch(later)
+	return a.sameRun(b) || a.server == b.server && a.durable
+}
+
+type epoch struct {
+	server  string
+	start   int
+	durable bool
+}
+
+func parseEpoch(text string) (e epoch) {
+	_, _ = fmt.Sscanf(text, "%q %d %t", &e.server, &e.start, &e.durable)
+	return e
+}
 
 // sameRun allows for the start time, which jitters by a second.
-func sameRun(earlier, later string) bool {
-	start := func(epoch string) (server string, second int) {
-		server, digits, _ := strings.Cut(epoch, "@")
-		_, _ = fmt.Sscan(digits, &second)
-		return server, second
-	}
-	server, second := start(earlier)
-	other, otherSecond := start(later)
-	return server == other && max(second-otherSecond, otherSecond-second) <= 1
+func (e epoch) sameRun(other epoch) bool {
+	return e.server == other.server && max(e.start-other.start, other.start-e.start) <= 1
 }

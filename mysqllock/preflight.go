@@ -28,7 +28,7 @@ func (p *preflight) check(server variables) error {
 		return errors.New("lower_case_table_names has changed since Open, and with it the keys of this database's locks: open a new Locker")
 	}
 	server["epoch"] = server.epoch()
-	if previous := p.latest.Load(); previous != nil && sameRun((*previous)["epoch"], server["epoch"]) {
+	if previous := p.latest.Load(); previous != nil && previous.durable() == server.durable() && parseEpoch((*previous)["epoch"]).sameRun(parseEpoch(server["epoch"])) {
 		server["epoch"] = (*previous)["epoch"]
 	}
 	if previous := p.latest.Swap(&server); previous != nil && previous.identity() != server.identity() {

@@ -111,7 +111,8 @@ func newConnectionsAreChecked(d database) {
 			d.Errorf("TryLock: %v", err)
 		}
 	})
-	d.with("sync_binlog = 0", func() { locktest.Cycle(d, locker, "job") })
+	// A new setting loses nothing, so it starts no grace period.
+	d.with("sync_binlog = 0", func() { locktest.Granted(d, locktest.Start(d.Context(), locker, "job"), locktest.Prompt) })
 	if !log.Has("sync_binlog is 0") {
 		d.Error("a setting that changed after Open was not reported")
 	}
