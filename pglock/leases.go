@@ -60,7 +60,13 @@ type timedRecord struct {
 }
 
 func (s *store) Edit(ctx context.Context, edits []leases.Edit) (reply leases.Reply, err error) {
+	allowed := timeLeft(ctx)
 	err = s.use(ctx, true, func(conn *pgx.Conn) (err error) {
+		// An interrupted call costs its connection, and new connections would overload a busy server further.
+		if timeLeft(ctx) < allowed/2 {
+			reply = sqlstore.AllLocked(edits)
+			return nil
+		}
 		reply, err = s.edit(ctx, conn, edits, false)
 		// If the queue of NOTIFY or the lock table is full, holders must still renew and release. Waiters are left to their heartbeats.
 		if state := sqlState(err); state == limitExceeded || state == outOfMemory {
@@ -72,6 +78,13 @@ func (s *store) Edit(ctx context.Context, edits []leases.Edit) (reply leases.Rep
 		return err
 	})
 	return reply, err
+}
+
+func timeLeft(ctx context.Context) time.Duration {
+	if deadline, limited := ctx.Deadline(); limited {
+		return time.Until(deadline)
+	}
+	return time.Hour
 }
 
 // edit makes one call, which commits before it answers. So a client that is frozen or cut off leaves no row locked.
@@ -122,7 +135,7 @@ func (s *store) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Edit, s
 	}
 	err := conn.QueryRow(ctx, editLeases, mode, keys, keepUntils, lastChanges, matches, lines, joinUntils, fields, likes,
 		limits, broken, []byte(leases.NewHeader()), 1+rand.Int64N(math.MaxInt64), durable, sparing,
-		fmt.Sprint(edits[0].QueueWait(s.config.TTL).Milliseconds()), fmt.Sprint(leases.LockWait(s.config.TTL).Milliseconds()),
+		fmt.Sprint(max(min(edits[0].QueueWait(s.config.TTL), timeLeft(ctx)/2).Milliseconds(), 1)), fmt.Sprint(leases.LockWait(s.config.TTL).Milliseconds()),
 		prepared.compression, s.highest.Load()+1, prepared.ceilingWriter, serverOf(conn).start, probes, s.multiplexed.Load(), markerKey,
 	).Scan(&records, &found, &contested, &drawn, &clock, &waited, &epoch, &marker, &position)
 	switch {
