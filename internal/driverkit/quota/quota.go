@@ -39,13 +39,6 @@ func (q *Quota) Enter(t *Ticket, size int, wait bool, listener driver.Listener) 
 	return t.admitted
 }
 
-// Awaited reports whether anyone waits for room.
-func (q *Quota) Awaited() bool {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	return q.waiting.Len() > 0
-}
-
 // Leave gives up t's room, or its wait for it.
 func (q *Quota) Leave(t *Ticket) {
 	q.mu.Lock()
