@@ -1,6 +1,6 @@
 TEST = DISTLOCK_TEST_STRICT=1 GORACE=atexit_sleep_ms=0 go test $(RACE) -vet=off -count=1 -timeout 20m
 RACE ?= -race
-MODULES = . migration bench compat
+MODULES = . interop bench compat
 
 .PHONY: test long simulate setup lint api baseline cross compat topologies torture bench
 
@@ -18,7 +18,7 @@ having = $(sort $(dir $(shell grep -rl --include '*_test.go' '^func $(1)' .)))
 long: setup bin/etcd
 	status=0; \
 	$(TEST) -p 1 -run '^TestLong' $(call having,TestLong) || status=1; \
-	for module in migration bench; do (cd $$module && $(TEST) -parallel 4 ./...) || status=1; done; \
+	for module in interop bench; do (cd $$module && $(TEST) -parallel 4 ./...) || status=1; done; \
 	exit $$status
 
 FOR ?= 1m

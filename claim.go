@@ -9,9 +9,9 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/claimid"
-	"github.com/distlock/distlock/internal/driverkit/tasks"
 	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // A claimState only moves down this list, and may skip steps.
@@ -114,7 +114,7 @@ func (c *claim) try(ctx context.Context, interrupt context.CancelFunc, wait bool
 		if err = cmp.Or(err, q.checkOffered(store)); err != nil {
 			return driver.Status{}, err
 		}
-		stored, err = store.Driver.NewClaim(driver.Request{Name: q.name, ID: claimid.New(), Once: q.once, Mode: q.mode, Probe: c.probe, Label: c.label, Listener: c})
+		stored, err = store.Driver.NewClaim(driver.Request{Name: q.name, ID: format.NewClaimID(), Once: q.once, Mode: q.mode, Probe: c.probe, Label: c.label, Listener: c})
 		if err != nil {
 			return driver.Status{}, err
 		}

@@ -8,10 +8,10 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
-	"github.com/distlock/distlock/internal/driverkit/tasks"
 	"github.com/distlock/distlock/internal/failure"
-	"github.com/distlock/distlock/internal/lockname"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/lazy"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // A Line is the holders of one lock and its queue of waiters.
@@ -74,7 +74,7 @@ func (l *Locker) Inspect(ctx context.Context, name string) (Line, error) {
 
 func (l *Locker) inspect(ctx context.Context, name string, timeout time.Duration) (Line, error) {
 	var claimants []driver.Claimant
-	err := lockname.Check(name)
+	err := format.CheckName(name)
 	if err == nil {
 		err = l.inspecting(ctx, timeout, func(ctx context.Context, inspector driver.Inspector) (err error) {
 			claimants, err = inspector.Inspect(ctx, name)

@@ -9,9 +9,9 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/joint"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
 	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/joint"
+	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/simstore"
 	"github.com/distlock/distlock/once"

@@ -10,9 +10,9 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/grace"
-	"github.com/distlock/distlock/internal/lockname"
+	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/memo"
 )
 
@@ -136,7 +136,7 @@ func (l *Locker) MultiMutex(names []string, options ...LockOption) Mutex {
 		return &mutex{locker: l, lockConfig: lockConfig{err: fmt.Errorf("%w: MultiMutex needs at least one", ErrInvalidName)}}
 	}
 	for _, name := range names {
-		if lockname.Check(name) != nil {
+		if format.CheckName(name) != nil {
 			return newMutex(l, name, options) // its Lock reports the name
 		}
 	}

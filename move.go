@@ -11,13 +11,12 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/claimid"
-	"github.com/distlock/distlock/internal/driverkit/inspectonly"
-	"github.com/distlock/distlock/internal/driverkit/joint"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
-	"github.com/distlock/distlock/internal/driverkit/lockurl"
-	"github.com/distlock/distlock/internal/driverkit/result"
 	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/inspectonly"
+	"github.com/distlock/distlock/internal/joint"
+	"github.com/distlock/distlock/internal/lazy"
+	"github.com/distlock/distlock/internal/lockurl"
 	"github.com/distlock/distlock/internal/memo"
 )
 
@@ -150,7 +149,7 @@ func takenInReverse(ctx context.Context, sides []*Locker) (bool, error) {
 	for i, side := range sides {
 		ids[i] = fmt.Sprint(side.Guarantees().SurvivesReconnect) // for a store that keeps no results
 		if side.Guarantees().ResultBytes > 0 {
-			id, err := memo.KeyOf(side.Mutex, result.StoreIDKey, asInternal).Once(ctx, math.MaxInt64, func(context.Context) ([]byte, error) { return []byte(claimid.New()), nil })
+			id, err := memo.KeyOf(side.Mutex, format.StoreIDKey, asInternal).Once(ctx, math.MaxInt64, func(context.Context) ([]byte, error) { return []byte(format.NewClaimID()), nil })
 			if err != nil {
 				return false, fmt.Errorf("%s: %w", sideNames[i], err)
 			}

@@ -7,9 +7,9 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
 	"github.com/distlock/distlock/internal/failure"
-	"github.com/distlock/distlock/internal/lockname"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/memo"
 )
 
@@ -43,7 +43,7 @@ func newMutex(l *Locker, name string, options []LockOption) *mutex {
 	for _, option := range options {
 		option(&m.lockConfig)
 	}
-	if err := lockname.Check(name); err != nil {
+	if err := format.CheckName(name); err != nil {
 		m.err = err
 	}
 	if key := memo.Requested(m.keyRequest); key != nil {

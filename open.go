@@ -11,11 +11,11 @@ import (
 	"sync"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
-	"github.com/distlock/distlock/internal/driverkit/lockurl"
-	"github.com/distlock/distlock/internal/driverkit/tasks"
 	"github.com/distlock/distlock/internal/failure"
 	"github.com/distlock/distlock/internal/grace"
+	"github.com/distlock/distlock/internal/lazy"
+	"github.com/distlock/distlock/internal/lockurl"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const modulePath = "github.com/distlock/distlock"

@@ -7,8 +7,8 @@ import (
 	"math/rand/v2"
 	"strconv"
 
-	"github.com/distlock/distlock/internal/driverkit/lazy"
 	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/lazy"
 )
 
 // Ping asks the store now whether it can grant a lock, by taking and releasing one

@@ -7,8 +7,8 @@ import (
 	"math"
 	"time"
 
-	"github.com/distlock/distlock/internal/driverkit/lazy"
 	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/lazy"
 )
 
 const (

@@ -15,7 +15,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/turn"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 // A claim is one key in its name's directory. The keys there form a queue, in the order of their creation.

@@ -11,7 +11,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
+	"github.com/distlock/distlock/internal/lazy"
 )
 
 // New returns a Locker on client, which it never closes or reconfigures.

@@ -12,10 +12,9 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/escape"
-	"github.com/distlock/distlock/internal/driverkit/listing"
-	"github.com/distlock/distlock/internal/driverkit/ownermeta"
-	"github.com/distlock/distlock/internal/driverkit/turn"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/listing"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 const pageKeys = 500
@@ -35,7 +34,7 @@ func (s inspector) Inspect(ctx context.Context, name string) ([]driver.Claimant,
 	found.Kvs = slices.DeleteFunc(found.Kvs, isPrefixState)
 	queue := make([]driver.Claimant, len(found.Kvs))
 	for i, kv := range found.Kvs {
-		queue[i] = ownermeta.Read(kv.Value)
+		queue[i] = format.ReadMetadata(kv.Value)
 		queue[i].Mode = modeOf(kv)
 		if kv.Lease != 0 {
 			queue[i].ID = fmt.Sprint(kv.CreateRevision, " ", string(kv.Key)) // Later claims reuse the key, so it alone is no ID.
@@ -60,7 +59,7 @@ func (s inspector) List(ctx context.Context, prefix string) iter.Seq2[driver.Lin
 			return listing.ErrNoPrefix
 		}
 		// The reserved keys sort before "%", and no escaped name does.
-		from, end := s.root+cmp.Or(escape.Segment(prefix), "%"), clientv3.GetPrefixRangeEnd(s.root+escape.Segment(prefix))
+		from, end := s.root+cmp.Or(format.Escape(prefix), "%"), clientv3.GetPrefixRangeEnd(s.root+format.Escape(prefix))
 		for {
 			found, err := s.client.Get(ctx, from, clientv3.WithRange(end), clientv3.WithKeysOnly(), clientv3.WithLimit(pageKeys))
 			if err != nil {
@@ -70,7 +69,7 @@ func (s inspector) List(ctx context.Context, prefix string) iter.Seq2[driver.Lin
 			for _, kv := range found.Kvs {
 				from = string(kv.Key) + "\x00"
 				segment, _, _ := strings.Cut(string(kv.Key[len(s.root):]), "/")
-				if name, ours := escape.Name(segment); ours {
+				if name, ours := format.Unescape(segment); ours {
 					names = append(names, name)
 				}
 			}

@@ -9,14 +9,13 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/escape"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 )
 
 // results implements [driver.Results].
 type results struct{ *store }
 
-func (s results) resultKey(key string) string { return s.reserved + "result:" + escape.Segment(key) }
+func (s results) resultKey(key string) string { return s.reserved + "result:" + format.Escape(key) }
 
 func (s results) Load(ctx context.Context, key string) ([]byte, error) {
 	kept, err := s.LoadResult(ctx, key)
@@ -28,7 +27,7 @@ func (s results) LoadResult(ctx context.Context, key string) (driver.Result, err
 	if err != nil || len(found.Kvs) == 0 {
 		return driver.Result{}, s.classify(err)
 	}
-	sealed, err := result.Unseal(found.Kvs[0].Value)
+	sealed, err := format.Unseal(found.Kvs[0].Value)
 	return driver.Result{Key: key, Value: sealed.Value, Token: sealed.Token}, err
 }
 
@@ -41,9 +40,9 @@ func (s results) Save(ctx context.Context, kept driver.Result) error {
 	if err != nil {
 		return s.classify(err)
 	}
-	sealed, own := result.Sealed{Token: kept.Token, Value: kept.Value}, clientv3.NoLease
+	sealed, own := format.Sealed{Token: kept.Token, Value: kept.Value}, clientv3.NoLease
 	if !shared {
-		sealed.Milliseconds, own = result.Milliseconds(kept.Keep), lease
+		sealed.Milliseconds, own = format.Milliseconds(kept.Keep), lease
 	}
 	err = s.replace(ctx, kept, clientv3.OpPut(s.resultKey(kept.Key), string(sealed.Bytes()), clientv3.WithLease(lease), clientv3.WithPrevKV()), own)
 	if leaseIsGone(err) && shared {
@@ -65,7 +64,7 @@ func (s results) replace(ctx context.Context, kept driver.Result, write clientv3
 		if deleted := reply.Responses[0].GetResponseDeleteRange().GetPrevKvs(); len(deleted) > 0 {
 			before = deleted[0]
 		}
-		if sealed, _ := result.Unseal(before.GetValue()); sealed.Milliseconds > 0 { // 0 marks a shared lease
+		if sealed, _ := format.Unseal(before.GetValue()); sealed.Milliseconds > 0 { // 0 marks a shared lease
 			unused = clientv3.LeaseID(before.GetLease())
 		}
 	} else if err == nil || wasRefused(err) {

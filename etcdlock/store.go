@@ -14,11 +14,8 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/batch"
-	"github.com/distlock/distlock/internal/driverkit/escape"
-	"github.com/distlock/distlock/internal/driverkit/ownermeta"
-	"github.com/distlock/distlock/internal/driverkit/result"
-	"github.com/distlock/distlock/internal/driverkit/tasks"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const (
@@ -30,7 +27,7 @@ const (
 
 var guarantees = driver.Guarantees{
 	AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true, Quiet: true, SurvivesReconnect: true,
-	Readers: true, Permits: true, Inspection: true, ResultBytes: result.Small,
+	Readers: true, Permits: true, Inspection: true, ResultBytes: format.SmallResult,
 }
 
 // A store is the driver of one Locker.
@@ -48,12 +45,12 @@ type store struct {
 	reserved  string // starts the keys that belong to no lock name, such as results
 	offsetKey string // see [tokens]
 	ttl       time.Duration
-	metadata  ownermeta.Writer
+	metadata  format.MetadataWriter
 
 	life    context.Context // ends at Close
 	endLife context.CancelFunc
 	tasks   tasks.Group
-	batcher batch.Batcher[*transaction]
+	batcher tasks.Batcher[*transaction]
 	leaser  leaser
 	keys    keyPool
 	history history
@@ -74,7 +71,7 @@ type store struct {
 func connect(ctx context.Context, client *clientv3.Client, config driver.Config, closeClient, hangUp func()) (driver.Driver, error) {
 	s := &store{
 		config: config, client: client, closeClient: closeClient, hangUp: hangUp,
-		reserved: "distlock-", ttl: config.TTL.Truncate(time.Second), metadata: ownermeta.NewWriter(config.Owner),
+		reserved: "distlock-", ttl: config.TTL.Truncate(time.Second), metadata: format.NewMetadataWriter(config.Owner),
 		keys: keyPool{inUse: map[string]bool{}}, history: history{logger: config.Logger, window: config.TTL},
 	}
 	if config.Prefix != "" {
@@ -85,7 +82,7 @@ func connect(ctx context.Context, client *clientv3.Client, config driver.Config,
 	s.life, s.endLife = context.WithCancel(context.Background())
 	s.renewer = renewer{store: s}
 	s.leaser = leaser{store: s, refreshing: make(chan struct{}, 1), idleStream: make(chan *keepAliveStream, 1)}
-	s.batcher = batch.Batcher[*transaction]{Send: sender{s}.send, Inline: true, Limit: batchLimit, OvertakeAfter: config.Timeout / 4, Tasks: &s.tasks}
+	s.batcher = tasks.Batcher[*transaction]{Send: sender{s}.send, Inline: true, Limit: batchLimit, OvertakeAfter: config.Timeout / 4, Tasks: &s.tasks}
 	if err := s.preflight(ctx); err != nil {
 		_ = s.Close(ctx)
 		return nil, err
@@ -139,9 +136,9 @@ func (s *store) directory(request driver.Request) (string, error) {
 	once := s.reserved + "once:"
 	switch {
 	case request.Once:
-		return once + escape.Segment(request.Name) + "/", nil
+		return once + format.Escape(request.Name) + "/", nil
 	case s.root != "":
-		return s.root + escape.Segment(request.Name) + "/", nil
+		return s.root + format.Escape(request.Name) + "/", nil
 	case strings.HasPrefix(request.Name, once):
 		return "", fmt.Errorf("%w: keys that start with %q guard results", driver.ErrInvalidName, once)
 	}

@@ -10,7 +10,7 @@ import (
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/ownermeta"
+	"github.com/distlock/distlock/internal/format"
 )
 
 // tokens implements [driver.Tokens].
@@ -66,7 +66,7 @@ func (s *store) recordSequences(claims []driver.Claim) {
 		for chunk := range slices.Chunk(unrecorded, batchLimit) {
 			batch := make([]*transaction, len(chunk))
 			for i, c := range chunk {
-				put := clientv3.OpPut(c.key, ownermeta.WithSequence(c.metadata, c.sequence), clientv3.WithLease(c.lease.id))
+				put := clientv3.OpPut(c.key, format.WithSequence(c.metadata, c.sequence), clientv3.WithLease(c.lease.id))
 				batch[i] = &transaction{op: clientv3.OpTxn([]clientv3.Cmp{c.keyUnchanged()}, []clientv3.Op{put}, nil), putsIn: c.key}
 			}
 			sender{s}.send(context.Background(), batch)

@@ -19,9 +19,9 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/dialer"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
-	"github.com/distlock/distlock/internal/driverkit/lockurl"
+	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/lazy"
+	"github.com/distlock/distlock/internal/lockurl"
 )
 
 func init() {

@@ -12,8 +12,7 @@ import (
 	"github.com/gofrs/flock"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/ownermeta"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 )
 
 // The pause between a waiter's polls starts at minPause. It doubles up to pausePerWaiter for
@@ -47,7 +46,7 @@ type claim struct {
 func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
 	path, err := s.lockFile(request.Name)
 	if request.Once {
-		path, err = filepath.Join(s.dir, reserved+"once-"+result.Digest(request.Name)), nil
+		path, err = filepath.Join(s.dir, reserved+"once-"+format.Digest(request.Name)), nil
 	}
 	if err != nil {
 		return nil, err
@@ -145,7 +144,7 @@ func (c *claim) grantLocked() (driver.Status, error) {
 		if status.Sequence, err = c.store.counter.next(); err != nil {
 			return driver.Status{}, err
 		}
-		text = ownermeta.WithSequence(text, status.Sequence)
+		text = format.WithSequence(text, status.Sequence)
 	}
 	return status, c.publish(holdKind(locked), text)
 }

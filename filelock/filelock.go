@@ -18,11 +18,9 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/escape"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
-	"github.com/distlock/distlock/internal/driverkit/lockurl"
-	"github.com/distlock/distlock/internal/driverkit/ownermeta"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/lazy"
+	"github.com/distlock/distlock/internal/lockurl"
 )
 
 func init() { distlock.Register("file", open) }
@@ -42,7 +40,7 @@ const (
 // Windows cannot read a locked file, remove an open file, or flush a directory.
 const onWindows = runtime.GOOS == "windows"
 
-var guarantees = driver.Guarantees{AcrossProcesses: true, Fencing: true, Readers: true, Inspection: !onWindows, ResultBytes: result.Large}
+var guarantees = driver.Guarantees{AcrossProcesses: true, Fencing: true, Readers: true, Inspection: !onWindows, ResultBytes: format.LargeResult}
 
 type store struct {
 	dir string
@@ -52,7 +50,7 @@ type store struct {
 	mutex      dirMutex
 	counter    counter
 	waiters    atomic.Int64
-	metadata   ownermeta.Writer
+	metadata   format.MetadataWriter
 }
 
 func open(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
@@ -70,9 +68,9 @@ func open(ctx context.Context, target driver.URL, config driver.Config) (driver.
 	if filepath.VolumeName(dir[1:]) != "" {
 		dir = dir[1:] // file:///C:/locks
 	}
-	dir = filepath.Join(dir, escape.Segment(config.Prefix))
+	dir = filepath.Join(dir, format.Escape(config.Prefix))
 	s := &store{
-		dir: dir, plainNames: config.Prefix == "", ttl: config.TTL, metadata: ownermeta.NewWriter(config.Owner),
+		dir: dir, plainNames: config.Prefix == "", ttl: config.TTL, metadata: format.NewMetadataWriter(config.Owner),
 		mutex: dirMutex{path: filepath.Join(dir, mutexFile), local: make(chan struct{}, 1)}, counter: counter(filepath.Join(dir, counterFile)),
 	}
 	if err := os.MkdirAll(dir, 0o777); err != nil {
@@ -96,7 +94,7 @@ func (s *store) Info() driver.Info {
 func (s *store) lockFile(name string) (string, error) {
 	if !s.plainNames {
 		// A hash fits the limits of any file system, and stays distinct on one that ignores case.
-		return filepath.Join(s.dir, result.Digest(name)+".lock"), nil
+		return filepath.Join(s.dir, format.Digest(name)+".lock"), nil
 	}
 	if !filepath.IsLocal(name) || strings.ContainsAny(name, "/\\\x00") || name == "." || strings.HasPrefix(name, reserved) || len(name) > maxFileNameBytes {
 		return "", fmt.Errorf("%w: with an empty prefix it must be a plain file name that does not start with %s", driver.ErrInvalidName, reserved)

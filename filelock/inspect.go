@@ -12,8 +12,8 @@ import (
 	"strings"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/listing"
-	"github.com/distlock/distlock/internal/driverkit/ownermeta"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/listing"
 )
 
 func (s *store) Inspect(ctx context.Context, name string) ([]driver.Claimant, error) {
@@ -59,7 +59,7 @@ func (s *store) claimants(name, kind string) (claimants []driver.Claimant, _ err
 		if err != nil {
 			return nil, err
 		} else if live {
-			claimant := ownermeta.Read([]byte(text))
+			claimant := format.ReadMetadata([]byte(text))
 			claimant.ID = filepath.Base(path)
 			claimants = append(claimants, claimant)
 		}

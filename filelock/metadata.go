@@ -12,8 +12,8 @@ import (
 	"github.com/gofrs/flock"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/result"
-	"github.com/distlock/distlock/internal/driverkit/turn"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 // A metadataDir holds the owner metadata of one name's holders and waiters, a file for each.
@@ -22,7 +22,7 @@ import (
 type metadataDir string
 
 func (s *store) metadataOf(name string) metadataDir {
-	return metadataDir(filepath.Join(s.dir, claimsDir, result.Digest(name)))
+	return metadataDir(filepath.Join(s.dir, claimsDir, format.Digest(name)))
 }
 
 const waiting = "wait-"

@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 )
 
 const (
@@ -22,7 +22,7 @@ const (
 	maxDraftAge = time.Hour
 	// headerBytes covers a result's token, its expiry, and the first byte, which every value has.
 	headerBytes        = 17
-	maxResultFileBytes = headerBytes + result.Large
+	maxResultFileBytes = headerBytes + format.LargeResult
 )
 
 // results keeps each result in its own file, together with its token and expiry. The file is
@@ -34,29 +34,29 @@ type results struct {
 
 func (s *store) results() results { return results{filepath.Join(s.dir, resultsDir), s.mutex} }
 
-func (r results) path(key string) string { return filepath.Join(r.dir, result.Digest(key)) }
+func (r results) path(key string) string { return filepath.Join(r.dir, format.Digest(key)) }
 
 // readResult reads up to limit bytes of a result. It reports a missing result as an expired one.
-func readResult(path string, limit int64) (result.Sealed, error) {
+func readResult(path string, limit int64) (format.Sealed, error) {
 	file, err := os.Open(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		return result.Sealed{}, nil
+		return format.Sealed{}, nil
 	} else if err != nil {
-		return result.Sealed{}, dirError(err)
+		return format.Sealed{}, dirError(err)
 	}
 	defer func() { _ = file.Close() }()
 	stored, err := io.ReadAll(io.LimitReader(file, limit))
 	if err != nil {
-		return result.Sealed{}, err
+		return format.Sealed{}, err
 	}
-	sealed, err := result.Unseal(stored)
+	sealed, err := format.Unseal(stored)
 	if err != nil {
 		err = fmt.Errorf("%s: %w", path, err)
 	}
 	return sealed, err
 }
 
-func timeLeft(sealed result.Sealed) time.Duration {
+func timeLeft(sealed format.Sealed) time.Duration {
 	return time.Until(time.UnixMilli(sealed.Milliseconds))
 }
 
@@ -95,8 +95,8 @@ func (r results) save(ctx context.Context, kept driver.Result) error {
 	}
 	draft, path := filepath.Join(r.dir, rand.Text()+draftSuffix), r.path(kept.Key)
 	defer func() { _ = os.Remove(draft) }()
-	until := time.Now().UnixMilli() + 1 + result.Milliseconds(kept.Keep)
-	if err := writeDurably(draft, result.Sealed{Token: kept.Token, Milliseconds: until, Value: kept.Value}.Bytes()); err != nil {
+	until := time.Now().UnixMilli() + 1 + format.Milliseconds(kept.Keep)
+	if err := writeDurably(draft, format.Sealed{Token: kept.Token, Milliseconds: until, Value: kept.Value}.Bytes()); err != nil {
 		return err
 	}
 	err := r.mutex.do(ctx, func() error {
@@ -138,7 +138,7 @@ func (r results) Sweep(ctx context.Context) (next time.Duration, failure error) 
 			left, err = r.removeIfExpired(ctx, path)
 		}
 		switch {
-		case errors.Is(err, fs.ErrNotExist), errors.Is(err, result.ErrDamaged): // Load reports damage
+		case errors.Is(err, fs.ErrNotExist), errors.Is(err, format.ErrDamaged): // Load reports damage
 		case err != nil:
 			failure = err // one bad file must not stop the sweep
 		case left > 0 && (next == 0 || left < next):

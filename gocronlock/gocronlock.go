@@ -17,7 +17,7 @@ import (
 	"github.com/go-co-op/gocron/v2"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/memo"
 )
 
@@ -74,7 +74,7 @@ func (r *replica) Lock(ctx context.Context, job string) (gocron.Lock, error) {
 		started := f.seen // if the stored start has expired
 		if kept != nil {
 			if started, err = strconv.ParseInt(string(kept), 10, 64); err != nil {
-				return nil, fmt.Errorf("gocronlock: %q: %w", lastStart.Name, result.ErrDamaged)
+				return nil, fmt.Errorf("gocronlock: %q: %w", lastStart.Name, format.ErrDamaged)
 			}
 		}
 		starts, err := addToHistory(ctx, memo.KeyOf(r.locker.Mutex, historyPrefix+job), started, 2*f.keep())

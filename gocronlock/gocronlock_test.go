@@ -18,7 +18,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/gocronlock"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/memlock"
 	"github.com/distlock/distlock/once"
@@ -210,7 +210,7 @@ func TestJobDoesNotRunUnlessItsStartIsKept(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		url, began := newStore(), time.Now()
 		down := locktest.HookedResults{BeforeSave: func() error { return driver.ErrUnavailable }}
-		lock, err := adapt(t, locktest.OpenWithResults(t, url, result.Large, down.Around)).Lock(t.Context(), "job")
+		lock, err := adapt(t, locktest.OpenWithResults(t, url, format.LargeResult, down.Around)).Lock(t.Context(), "job")
 		if lock != nil || !errors.Is(err, distlock.ErrUnavailable) || errors.Is(err, distlock.ErrLocked) || time.Since(began) > 12*time.Second {
 			t.Errorf("got %v, %v after %v", lock, err, time.Since(began))
 		}
@@ -225,14 +225,14 @@ func TestUnusableStoreIsAnError(t *testing.T) {
 	}
 	locker := locktest.Open(t, "mem://")
 	keep(t, locker, "junk")
-	if _, err := adapt(t, locker).Lock(t.Context(), "job"); !errors.Is(err, result.ErrDamaged) {
+	if _, err := adapt(t, locker).Lock(t.Context(), "job"); !errors.Is(err, format.ErrDamaged) {
 		t.Errorf("a foreign value: %v", err)
 	}
 }
 
 func TestStoredHistory(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		locker := locktest.OpenWithResults(t, "mem://", result.Small, nil)
+		locker := locktest.OpenWithResults(t, "mem://", format.SmallResult, nil)
 		replica, starts := adapt(t, locker), []string(nil)
 		for range 200 {
 			starts = append(starts, fmt.Sprint(time.Now().UnixNano()))

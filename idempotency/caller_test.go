@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/distlock/distlock/idempotency"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 )
 
 // A variation makes a request differ by a value.
@@ -60,7 +60,7 @@ func TestAnotherCallerDoesNotGetTheResponse(t *testing.T) {
 		r.TLS = &tls.ConnectionState{PeerCertificates: []*x509.Certificate{{Raw: []byte(value)}}}
 	}
 	for name, vary := range variations {
-		for size, repeat := range map[int]int{1: 200, result.Large: 410} {
+		for size, repeat := range map[int]int{1: 200, format.LargeResult: 410} {
 			if got, want := statuses(t, vary, size), [3]int{200, 422, repeat}; got != want {
 				t.Errorf("%s: got %v, want %v", name, got, want)
 			}

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 )
 
 func TestRequestThatIsSerialisedAgainIsTheSame(t *testing.T) {
@@ -39,7 +39,7 @@ func TestRequestThatIsSerialisedAgainIsTheSame(t *testing.T) {
 			return call{body: text, header: http.Header{"Content-Type": {c.mediaType}}}
 		}
 		t.Run(cmp.Or(c.mediaType, "query"), func(t *testing.T) {
-			for size, repeat := range map[int]int{0: 200, result.Large: 410} {
+			for size, repeat := range map[int]int{0: 200, format.LargeResult: 410} {
 				s := serve(t, func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(make([]byte, size)) })
 				s.ask(request(c.first))
 				for _, text := range c.same {

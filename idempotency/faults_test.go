@@ -13,8 +13,8 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/idempotency"
-	"github.com/distlock/distlock/internal/driverkit/result"
 	"github.com/distlock/distlock/internal/faultnet"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 	"github.com/distlock/distlock/internal/timing"
@@ -116,7 +116,7 @@ func TestResponseIsSentEvenIfItCannotBeKept(t *testing.T) {
 		var log locktest.Log
 		full := locktest.HookedResults{BeforeSave: func() error { return driver.ErrUnavailable }}
 		client, began := httptest.NewRecorder(), time.Now()
-		idempotency.Middleware(locktest.OpenWithResults(t, "mem://", result.Large, full.Around), logged(&log))(http.HandlerFunc(
+		idempotency.Middleware(locktest.OpenWithResults(t, "mem://", format.LargeResult, full.Around), logged(&log))(http.HandlerFunc(
 			func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(201) })).ServeHTTP(client, call{}.request(t.Context(), ""))
 		if client.Code != 201 || !log.Has("may run twice") || time.Since(began) > 12*time.Second {
 			t.Errorf("got %d after %v", client.Code, time.Since(began))

@@ -16,7 +16,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/once"
 )
 
@@ -122,7 +122,7 @@ func (m *middleware) serveOnce(w http.ResponseWriter, r *http.Request, key strin
 		first.deliver()
 	case errors.Is(err, distlock.ErrLocked):
 		writeProblem(w, http.StatusConflict, "A request with this Idempotency-Key is still being processed. Repeat it later.")
-	case err != nil && !errors.Is(err, result.ErrDamaged):
+	case err != nil && !errors.Is(err, format.ErrDamaged):
 		m.logger.WarnContext(ctx, "idempotency: the store could not be read, so the handler did not run", "error", err)
 		writeProblem(w, http.StatusServiceUnavailable, "The Idempotency-Key could not be checked, so nothing was done. Repeat the request later with the same key.")
 	default:

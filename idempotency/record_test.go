@@ -14,7 +14,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/idempotency"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/once"
 )
@@ -51,7 +51,7 @@ func TestStoredFormat(t *testing.T) {
 		{http.Header{"Cookie": {"b=2; a=1"}}, 0, "\x04name\x01k\x00", "\x06secret\x01k\x00\x06cookie\x03a=1\x03b=2", short("")},
 		{http.Header{"X-User": {"u7"}}, 0, "\x04name\x01k\x02u7", "\x06secret\x01k\x02u7", ""},
 		{
-			http.Header{"X-Api-Key": {"k1"}, "X-Forwarded-Host": {"A.test:8"}}, result.Large,
+			http.Header{"X-Api-Key": {"k1"}, "X-Forwarded-Host": {"A.test:8"}}, format.LargeResult,
 			"\x04name\x01k\x00", "\x06secret\x01k\x00\x06cookie", short("\x04host\x06a.test\x09x-api-key\x02k1"),
 		},
 	} {

@@ -14,7 +14,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/idempotency"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 )
 
@@ -92,7 +92,7 @@ func TestOuterHeadersAreNotReplayed(t *testing.T) {
 }
 
 func TestResponsePastTheLimitIsSentOnceAndNotMadeAgain(t *testing.T) {
-	for _, limit := range []int{result.Small, result.Large} {
+	for _, limit := range []int{format.SmallResult, format.LargeResult} {
 		const overhead = 100 // as the docs say
 		for size, kept := range map[int]bool{limit - overhead: true, limit - 1: false, limit + 1: false, 5*limit + 3: false} {
 			for _, piece := range []int{1000, size} {
@@ -116,8 +116,8 @@ func TestResponsePastTheLimitIsSentOnceAndNotMadeAgain(t *testing.T) {
 }
 
 func TestHeadersCountTowardsTheLimit(t *testing.T) {
-	large := strings.Repeat("x", result.Small)
-	s := serveWith(t, idempotency.Middleware(locktest.OpenWithResults(t, "mem://", result.Small, nil)),
+	large := strings.Repeat("x", format.SmallResult)
+	s := serveWith(t, idempotency.Middleware(locktest.OpenWithResults(t, "mem://", format.SmallResult, nil)),
 		func(w http.ResponseWriter, _ *http.Request) { w.Header().Set("X-Large", large) })
 	if s.answers(call{}, 200, "").header.Get("X-Large") != large {
 		t.Error("the first response lacks its header")
@@ -126,10 +126,10 @@ func TestHeadersCountTowardsTheLimit(t *testing.T) {
 }
 
 func TestResponseEndsOnlyOnceItIsKept(t *testing.T) {
-	for size, sentEarly := range map[int]int{10: 0, 2 * result.Small: 2*result.Small - 1} {
+	for size, sentEarly := range map[int]int{10: 0, 2 * format.SmallResult: 2*format.SmallResult - 1} {
 		client, sent := httptest.NewRecorder(), -1
 		saving := locktest.HookedResults{BeforeSave: func() error { sent = client.Body.Len(); return nil }}
-		idempotency.Middleware(locktest.OpenWithResults(t, "mem://", result.Small, saving.Around))(http.HandlerFunc(
+		idempotency.Middleware(locktest.OpenWithResults(t, "mem://", format.SmallResult, saving.Around))(http.HandlerFunc(
 			func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(make([]byte, size)) })).ServeHTTP(client, call{}.request(t.Context(), ""))
 		if sent != sentEarly || client.Body.Len() != size {
 			t.Errorf("of %d bytes, %d were sent before the record and %d in all", size, sent, client.Body.Len())

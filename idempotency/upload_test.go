@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"github.com/distlock/distlock/idempotency"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 )
 
@@ -76,7 +76,7 @@ func TestInvalidUploadIsComparedByItsBytes(t *testing.T) {
 
 func TestUploadWhoseResponseWasTooLarge(t *testing.T) {
 	for _, parse := range earlierParsers {
-		s := serveWith(t, before(parse, idempotency.Middleware(memory(t))), func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(make([]byte, result.Large)) })
+		s := serveWith(t, before(parse, idempotency.Middleware(memory(t))), func(w http.ResponseWriter, _ *http.Request) { _, _ = w.Write(make([]byte, format.LargeResult)) })
 		s.ask(upload("first"))
 		s.refuses(upload("second"), 410, "status 200")
 		s.refuses(upload("first", "1,2", "1,3"), 422, "another method")

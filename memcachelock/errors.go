@@ -7,7 +7,7 @@ import (
 
 	"github.com/bradfitz/gomemcache/memcache"
 
-	"github.com/distlock/distlock/internal/driverkit/dialer"
+	"github.com/distlock/distlock/internal/dialer"
 )
 
 var (

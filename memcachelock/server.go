@@ -16,7 +16,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/distlock/distlock/internal/driverkit/dialer"
+	"github.com/distlock/distlock/internal/dialer"
 )
 
 const (

@@ -12,11 +12,9 @@ import (
 	"github.com/bradfitz/gomemcache/memcache"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/dialer"
-	"github.com/distlock/distlock/internal/driverkit/escape"
-	"github.com/distlock/distlock/internal/driverkit/ownermeta"
-	"github.com/distlock/distlock/internal/driverkit/result"
-	"github.com/distlock/distlock/internal/driverkit/tasks"
+	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const (
@@ -46,7 +44,7 @@ type store struct {
 	conns     *dialer.Set // nil if client is the user's
 	prefix    string
 	markerKey string // empty without a grace period
-	metadata  ownermeta.Writer
+	metadata  format.MetadataWriter
 	// lifetime is an item's expiry time in whole seconds, and ttl is the part of it that a holder can rely on.
 	lifetime int32
 	ttl      time.Duration
@@ -66,9 +64,9 @@ func (s *store) start(ctx context.Context, config driver.Config) error {
 	if config.Offline {
 		return nil
 	}
-	s.prefix, s.metadata = config.Prefix, ownermeta.NewWriter(config.Owner)
+	s.prefix, s.metadata = config.Prefix, format.NewMetadataWriter(config.Owner)
 	if !config.NoGracePeriod {
-		s.markerKey = fitKey(escape.Segment(cmp.Or(s.prefix, "distlock")) + ":%marker")
+		s.markerKey = fitKey(format.Escape(cmp.Or(s.prefix, "distlock")) + ":%marker")
 	}
 	s.calls, s.renewals = make(chan struct{}, callLimit), make(chan struct{}, renewalLimit)
 	_, err := tasks.Await(ctx, &s.tasks, func() (struct{}, error) { return struct{}{}, s.client.Ping() })
@@ -95,12 +93,12 @@ func (s *store) key(name string) (string, error) {
 		}
 		return name, nil
 	}
-	return fitKey(escape.Segment(s.prefix) + ":" + escape.Segment(name)), nil
+	return fitKey(format.Escape(s.prefix) + ":" + format.Escape(name)), nil
 }
 
 func fitKey(key string) string {
 	if len(key) > keyLimit {
-		return "distlock:%sha256:" + result.Digest(key) // No name collides with this, because escaped text never has "%s".
+		return "distlock:%sha256:" + format.Digest(key) // No name collides with this, because escaped text never has "%s".
 	}
 	return key
 }

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/turn"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 type claim struct {

@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/listing"
+	"github.com/distlock/distlock/internal/listing"
 )
 
 func (s *store) Inspect(_ context.Context, name string) (queue []driver.Claimant, _ error) {

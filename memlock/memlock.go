@@ -14,8 +14,8 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/lockurl"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/lockurl"
 )
 
 func init() { distlock.Register("mem", open) }
@@ -103,7 +103,7 @@ func open(_ context.Context, target driver.URL, config driver.Config) (driver.Dr
 
 func (s *store) Info() driver.Info {
 	return driver.Info{Results: s, Inspector: s, Tokens: s, Guarantees: driver.Guarantees{
-		Fencing: true, Fair: true, Quiet: true, Readers: true, Permits: true, Inspection: true, ResultBytes: result.Large,
+		Fencing: true, Fair: true, Quiet: true, Readers: true, Permits: true, Inspection: true, ResultBytes: format.LargeResult,
 	}}
 }
 

@@ -10,7 +10,7 @@ import (
 	"os"
 	"time"
 
-	"github.com/distlock/distlock/internal/driverkit/dialer"
+	"github.com/distlock/distlock/internal/dialer"
 	"github.com/distlock/distlock/internal/sqlstore"
 )
 

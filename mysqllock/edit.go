@@ -6,7 +6,7 @@ import (
 	sqldriver "database/sql/driver"
 	"time"
 
-	"github.com/distlock/distlock/internal/driverkit/leases"
+	"github.com/distlock/distlock/internal/leases"
 	"github.com/distlock/distlock/internal/sqlstore"
 )
 

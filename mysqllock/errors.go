@@ -14,7 +14,7 @@ import (
 	"github.com/go-sql-driver/mysql"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/dialer"
+	"github.com/distlock/distlock/internal/dialer"
 )
 
 var errStaleConn = fmt.Errorf("%w: the server has become read-only, or a proxy has moved the connection to another session", driver.ErrUnavailable)

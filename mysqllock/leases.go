@@ -7,7 +7,7 @@ import (
 	"strings"
 	"time"
 
-	"github.com/distlock/distlock/internal/driverkit/leases"
+	"github.com/distlock/distlock/internal/leases"
 	"github.com/distlock/distlock/internal/sqlstore"
 )
 

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/sqlstore"
 )
 
@@ -36,7 +36,7 @@ func (s *store) Save(ctx context.Context, kept driver.Result) error {
 		token = IF(token <= %[2]d OR expires <= %[3]s, %[2]d, token),
 		value = IF(token = %[2]d, VALUES(value), value),
 		expires = IF(token = %[2]d, VALUES(expires), expires)`,
-		literal(s.config.Prefix)+", "+literal(kept.Key), kept.Token, serverMicros, result.Milliseconds(kept.Keep)*1000, literal(kept.Value)))
+		literal(s.config.Prefix)+", "+literal(kept.Key), kept.Token, serverMicros, format.Milliseconds(kept.Keep)*1000, literal(kept.Value)))
 }
 
 func (s *store) Sweep(ctx context.Context) (time.Duration, error) {

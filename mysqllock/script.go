@@ -10,10 +10,10 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/distlock/distlock/internal/driverkit/leases"
+	"github.com/distlock/distlock/internal/leases"
 )
 
-//go:embed edit.sql
+//go:embed sql/edit.sql
 var editSQL string
 
 // editParts has the parts of edit.sql by name, without their comments.

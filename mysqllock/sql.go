@@ -5,7 +5,7 @@ import (
 	"fmt"
 )
 
-//go:embed schema.sql
+//go:embed sql/schema.sql
 var schemaSQL string
 
 const grantSQL = `GRANT SELECT, INSERT, UPDATE ON distlock_sequence TO the_user;

@@ -16,11 +16,11 @@ import (
 	"github.com/go-sql-driver/mysql"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/dialer"
-	"github.com/distlock/distlock/internal/driverkit/inspectonly"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
-	"github.com/distlock/distlock/internal/driverkit/leases"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/inspectonly"
+	"github.com/distlock/distlock/internal/lazy"
+	"github.com/distlock/distlock/internal/leases"
 	"github.com/distlock/distlock/internal/sqlstore"
 )
 
@@ -126,7 +126,7 @@ func (s *store) start(ctx context.Context) error {
 
 // digest includes the database, because named locks are server-wide and tokens are not.
 func (s *store) digest(kind, name string) string {
-	return "'" + result.Digest(strings.Join([]string{kind, s.database, s.config.Prefix, name}, "\x00")) + "'"
+	return "'" + format.Digest(strings.Join([]string{kind, s.database, s.config.Prefix, name}, "\x00")) + "'"
 }
 
 // Close lets each idle connection quit before its socket is closed. Otherwise the server logs it as aborted.

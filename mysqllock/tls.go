@@ -12,7 +12,7 @@ import (
 
 	"github.com/go-sql-driver/mysql"
 
-	"github.com/distlock/distlock/internal/driverkit/lockurl"
+	"github.com/distlock/distlock/internal/lockurl"
 )
 
 // tlsModes has the spellings of the Go driver and of MySQL's own clients.

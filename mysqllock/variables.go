@@ -6,7 +6,7 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 )
 
 const showVariables = `SHOW VARIABLES WHERE Variable_name IN ('version', 'hostname', 'port', 'read_only', 'innodb_read_only', 'transaction_read_only', 'tx_read_only',
@@ -82,7 +82,7 @@ func (v variables) warnings(connections int) (found []string) {
 	if v.number("max_connections") <= connections {
 		found = append(found, fmt.Sprintf("max_connections is %s, and this Locker alone may make %d; raise it, or lower max_conns", v["max_connections"], connections))
 	}
-	if v.number("max_allowed_packet") < 4*result.Large {
+	if v.number("max_allowed_packet") < 4*format.LargeResult {
 		found = append(found, "max_allowed_packet is "+v["max_allowed_packet"]+", so large results may not be kept; raise it to 1M")
 	}
 	return found

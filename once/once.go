@@ -10,13 +10,13 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/memo"
 )
 
 // ErrTooLarge means that the function returned more than the Locker's
 // Guarantees().ResultBytes. It has run, and does not run again while the key is kept.
-var ErrTooLarge = result.ErrTooLarge
+var ErrTooLarge = format.ErrTooLarge
 
 // Do returns the result that is kept for key. If there is none, it waits for the
 // key's lock, looks again, runs fn, and keeps what fn returns for the time keep.

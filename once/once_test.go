@@ -14,7 +14,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	_ "github.com/distlock/distlock/memlock"
 	"github.com/distlock/distlock/once"
@@ -183,7 +183,7 @@ func TestForeignValueIsAnErrorAndNotAResult(t *testing.T) {
 	locker := locktest.Open(t, "mem://")
 	locktest.Must(t, locker.Driver().Info().Results.Save(t.Context(), driver.Result{Key: key, Value: []byte("junk"), Token: 1, Keep: time.Hour}))
 	_, err := once.Do(t.Context(), locker, key, time.Hour, forbidden(t))
-	expect(t, err, result.ErrDamaged)
+	expect(t, err, format.ErrDamaged)
 }
 
 func TestFinishedWorkIsKeptAfterItsContextEnds(t *testing.T) {
@@ -214,7 +214,7 @@ func TestLostLeaseIsReportedAndDoesNotOverwrite(t *testing.T) {
 func TestFunctionDoesNotStartUnderALeaseThatIsLost(t *testing.T) {
 	simulated(t, func(t *testing.T, url string) {
 		slow := locktest.HookedResults{BeforeLoad: func() error { time.Sleep(2 * time.Second); return nil }}
-		locker := locktest.OpenWithResults(t, url, result.Large, slow.Around)
+		locker := locktest.OpenWithResults(t, url, format.LargeResult, slow.Around)
 		_, err := once.Do(t.Context(), locker, key, time.Hour, forbidden(t), distlock.WithMaxHold(time.Second))
 		expect(t, err, distlock.ErrLost)
 	})
@@ -233,7 +233,7 @@ func downUntil(end time.Time) func() error {
 func TestOnlyDoWaitsThroughAnOutageOfTheResults(t *testing.T) {
 	simulated(t, func(t *testing.T, url string) {
 		began := time.Now()
-		locker := locktest.OpenWithResults(t, url, result.Large, locktest.HookedResults{BeforeLoad: downUntil(began.Add(20 * time.Second))}.Around)
+		locker := locktest.OpenWithResults(t, url, format.LargeResult, locktest.HookedResults{BeforeLoad: downUntil(began.Add(20 * time.Second))}.Around)
 		_, tryErr := once.TryDo(t.Context(), locker, key, time.Hour, forbidden(t))
 		_, waitErr := once.Do(t.Context(), locker, key, time.Hour, forbidden(t), distlock.WithWait(time.Second))
 		for _, err := range []error{tryErr, waitErr} {
@@ -247,7 +247,7 @@ func TestOnlyDoWaitsThroughAnOutageOfTheResults(t *testing.T) {
 
 func TestSavingOutlastsAnOutageOrSaysThatItDidNot(t *testing.T) {
 	simulated(t, func(t *testing.T, url string) {
-		locker := locktest.OpenWithResults(t, url, result.Large, locktest.HookedResults{BeforeSave: downUntil(time.Now().Add(20 * time.Second))}.Around)
+		locker := locktest.OpenWithResults(t, url, format.LargeResult, locktest.HookedResults{BeforeSave: downUntil(time.Now().Add(20 * time.Second))}.Around)
 		got, err := once.Do(locktest.Within(t, time.Second), locker, key, time.Hour, returning("first"))
 		if expect(t, err, distlock.ErrUnavailable); string(got) != "first" || !strings.Contains(err.Error(), "the function ran") {
 			t.Errorf("got %q, %v", got, err)

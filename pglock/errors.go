@@ -13,7 +13,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/dialer"
+	"github.com/distlock/distlock/internal/dialer"
 )
 
 const poolerModes = "mode=lease, or mode=row if plain SQL must be kept out too"

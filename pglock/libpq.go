@@ -12,7 +12,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
-	"github.com/distlock/distlock/internal/driverkit/dialer"
+	"github.com/distlock/distlock/internal/dialer"
 )
 
 // unsupportedParams lists the parameters of libpq that pgx lacks, each with the values that ask for nothing more than pgx does.

@@ -17,11 +17,11 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/claimid"
-	"github.com/distlock/distlock/internal/driverkit/dialer"
-	"github.com/distlock/distlock/internal/driverkit/inspectonly"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
-	"github.com/distlock/distlock/internal/driverkit/leases"
+	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/inspectonly"
+	"github.com/distlock/distlock/internal/lazy"
+	"github.com/distlock/distlock/internal/leases"
 	"github.com/distlock/distlock/internal/sqlstore"
 )
 
@@ -63,7 +63,7 @@ func connect(ctx context.Context, poolConfig *pgxpool.Config, chosen settings, c
 		return lazy.Offline(chosen.Guarantees()), nil
 	}
 	s := &store{
-		settings: chosen, config: config, poolConfig: poolConfig, listener: claimid.New()[:12],
+		settings: chosen, config: config, poolConfig: poolConfig, listener: format.NewClaimID()[:12],
 		conns: dialer.New(poolConfig.ConnConfig.DialFunc), commits: commitWatch{probing: make(chan struct{}, 1)},
 	}
 	s.pinConfig(poolConfig.ConnConfig)

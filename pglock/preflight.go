@@ -11,7 +11,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 
-	"github.com/distlock/distlock/internal/driverkit/escape"
+	"github.com/distlock/distlock/internal/format"
 )
 
 // serverStart is the SQL for a number that tells one run of one server from any other.
@@ -116,7 +116,7 @@ func (s *store) pinConfig(client *pgx.ConnConfig) {
 		return usersCheck(ctx, conn)
 	}
 	client.RuntimeParams["client_encoding"] = "UTF8"
-	client.RuntimeParams["application_name"] = cmp.Or(client.RuntimeParams["application_name"], "distlock:"+escape.Segment(s.config.Prefix))
+	client.RuntimeParams["application_name"] = cmp.Or(client.RuntimeParams["application_name"], "distlock:"+format.Escape(s.config.Prefix))
 }
 
 // connecting marks the context under which the Locker connects.

@@ -10,7 +10,7 @@ import (
 	"github.com/jackc/pgx/v5"
 )
 
-//go:embed raise.sql
+//go:embed sql/raise.sql
 var raiseSQL string
 
 // Raise moves the sequence, which serves every name and prefix, up to above.

@@ -7,7 +7,7 @@ import (
 	"github.com/jackc/pgx/v5"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 )
 
 // sweepPage is the most results that one transaction removes.
@@ -44,7 +44,7 @@ func (s *store) LoadResult(ctx context.Context, key string) (driver.Result, erro
 
 func (s *store) Save(ctx context.Context, kept driver.Result) error {
 	_, err := collect(ctx, s, true, pgx.RowTo[bool], saveResult,
-		[]byte(s.config.Prefix), []byte(kept.Key), kept.Token, result.Milliseconds(kept.Keep), kept.Value)
+		[]byte(s.config.Prefix), []byte(kept.Key), kept.Token, format.Milliseconds(kept.Keep), kept.Value)
 	return err
 }
 

@@ -9,9 +9,9 @@ import (
 )
 
 var (
-	//go:embed schema.sql
+	//go:embed sql/schema.sql
 	schemaSQL string
-	//go:embed leases.sql
+	//go:embed sql/leases.sql
 	leasesSQL string
 )
 

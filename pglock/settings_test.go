@@ -11,7 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/internal/driverkit/inspectonly"
+	"github.com/distlock/distlock/internal/inspectonly"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 	"github.com/distlock/distlock/pglock"

@@ -13,7 +13,7 @@ import (
 const drawPair = "1684632436, 1953459054"
 
 var (
-	//go:embed reserve.sql
+	//go:embed sql/reserve.sql
 	reserveSQL string
 
 	// tokenRange is how many numbers one reservation makes safe.

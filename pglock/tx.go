@@ -12,12 +12,12 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/dialer"
-	"github.com/distlock/distlock/internal/driverkit/leases"
-	"github.com/distlock/distlock/internal/driverkit/tasks"
+	"github.com/distlock/distlock/internal/dialer"
 	"github.com/distlock/distlock/internal/failure"
-	"github.com/distlock/distlock/internal/lockname"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/leases"
 	"github.com/distlock/distlock/internal/sqlstore"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // LockTx waits for the lock of that name, and holds it until tx ends. It
@@ -71,7 +71,7 @@ func lockTx(ctx context.Context, locker *distlock.Locker, tx pgx.Tx, name string
 		return errors.New("the Locker's store is not Postgres, or it is a move (OLD -> NEW), and a transaction's lock would not exclude holders on the move's other store: " +
 			"give a Locker from pglock.New or from one postgres:// URL, or take a lease and write through package fence")
 	}
-	if err := lockname.Check(name); err != nil {
+	if err := format.CheckName(name); err != nil {
 		return err
 	}
 	key, err := s.Key(driver.Request{Name: name})

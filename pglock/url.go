@@ -15,7 +15,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/lockurl"
+	"github.com/distlock/distlock/internal/lockurl"
 )
 
 const ownParams = "ttl, prefix, mode, pooler, max_conns, max_locks"

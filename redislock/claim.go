@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/batch"
-	"github.com/distlock/distlock/internal/driverkit/turn"
+	"github.com/distlock/distlock/internal/tasks"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 // A claim is one attempt to hold one name. Its value is what the scripts store for it.
@@ -59,7 +59,7 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	c.unanswered.Add(1)
 	op, confirmation := &operation{claim: c, kind: try, wait: wait}, s.confirm()
 	if err := s.run(ctx, op); err != nil {
-		if errors.Is(err, batch.ErrNotSent) {
+		if errors.Is(err, tasks.ErrNotSent) {
 			c.sent.Add(-1)
 			c.unanswered.Add(-1)
 		}

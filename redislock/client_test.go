@@ -12,7 +12,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/fence/redisfence"
-	"github.com/distlock/distlock/internal/driverkit/redisslot"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/grace"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
@@ -77,7 +77,7 @@ func TestFailoverClusterClientSharesLocks(t *testing.T) {
 	t.Run("WithFirstRelease", func(t *testing.T) {
 		old := newLocker(t, client)
 		redislock.UseSlotKeys(old)
-		setCounter("distlock:%{"+redisslot.Tag("distlock:job")+"}:sequence", 2*time.Hour)
+		setCounter("distlock:%{"+format.SlotTag("distlock:job")+"}:sequence", 2*time.Hour)
 		shareLocks(t, locker, old)
 	})
 	timing.Run(t, "RenewsInBothSets", func(t *testing.T) {

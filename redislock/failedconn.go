@@ -5,7 +5,7 @@ import (
 	"errors"
 	"net"
 
-	"github.com/distlock/distlock/internal/driverkit/dialer"
+	"github.com/distlock/distlock/internal/dialer"
 )
 
 // deferDialErrors makes a failed dial return a connection whose first use fails.

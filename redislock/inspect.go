@@ -12,9 +12,9 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/listing"
-	"github.com/distlock/distlock/internal/driverkit/ownermeta"
-	"github.com/distlock/distlock/internal/driverkit/tasks"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/listing"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const scanCount = 1000
@@ -47,7 +47,7 @@ func readClaim(stored string) driver.Claimant {
 	if parts == nil {
 		return driver.Claimant{Foreign: true}
 	}
-	claimant := ownermeta.Read([]byte(parts[1]))
+	claimant := format.ReadMetadata([]byte(parts[1]))
 	claimant.ID = stored
 	claimant.Sequence, _ = strconv.ParseInt(parts[2], 10, 64) // 0 for a waiter or a sharer
 	return claimant

@@ -6,7 +6,7 @@ import (
 	"strings"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/redisslot"
+	"github.com/distlock/distlock/internal/format"
 )
 
 // A layout names the keys. It is a stored format.
@@ -49,7 +49,7 @@ func (l layout) appendMirrors(keys []any, hold string) []any {
 	if !l.mirrored {
 		return keys
 	}
-	aux := l.auxPrefix + redisslot.Tag(hold) + "}:"
+	aux := l.auxPrefix + format.SlotTag(hold) + "}:"
 	return append(keys, aux+"sharers:"+hold, aux+"sequence")
 }
 
@@ -76,7 +76,7 @@ func (l layout) probe(tag string) string { return l.auxPrefix + tag + "}:probe" 
 // tags returns the tag of every counter.
 func (l layout) tags() []string {
 	if l.clustered {
-		return redisslot.Tags()
+		return format.SlotTags()
 	}
 	return []string{"0"}
 }
@@ -100,7 +100,7 @@ func (l layout) keys(request driver.Request) (keys, error) {
 	// A single server has no slots, so all names share one counter.
 	aux := l.auxPrefix + "0}:"
 	if l.clustered {
-		aux = l.auxPrefix + redisslot.Tag(hold) + "}:"
+		aux = l.auxPrefix + format.SlotTag(hold) + "}:"
 	}
 	return keys{
 		hold: hold, sharers: aux + "sharers:" + hold, queue: aux + "queue:" + hold, waiters: aux + "waiters:" + hold,

@@ -9,10 +9,10 @@ import (
 	"sync"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/joint"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
-	"github.com/distlock/distlock/internal/driverkit/lockurl"
 	"github.com/distlock/distlock/internal/grace"
+	"github.com/distlock/distlock/internal/joint"
+	"github.com/distlock/distlock/internal/lazy"
+	"github.com/distlock/distlock/internal/lockurl"
 )
 
 // openQuorum opens each host as a single server. One that is down is connected when it is back.

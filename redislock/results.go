@@ -10,8 +10,8 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/result"
-	"github.com/distlock/distlock/internal/driverkit/tasks"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // A stored result starts with its token, padded with zeros so that tokens compare as text. A Lua number would round them.
@@ -40,7 +40,7 @@ func (s *store) Load(ctx context.Context, key string) ([]byte, error) {
 }
 
 func (s *store) LoadResult(ctx context.Context, key string) (driver.Result, error) {
-	mustLast := key != result.StoreIDKey // a move can do without that, and is the way off a server that evicts
+	mustLast := key != format.StoreIDKey // a move can do without that, and is the way off a server that evicts
 	key = s.layout.result(key)
 	stored, err := onPrimary(ctx, s, key, func(primary node) ([]byte, error) {
 		// A plain GET could be answered by a replica, or by the client's own cache.
@@ -52,7 +52,7 @@ func (s *store) LoadResult(ctx context.Context, key string) (driver.Result, erro
 	})
 	switch {
 	case hasPrefix(err, "WRONGTYPE"), err == nil && stored != nil && len(stored) <= tokenDigits:
-		return driver.Result{}, result.ErrDamaged
+		return driver.Result{}, format.ErrDamaged
 	case err != nil || stored == nil:
 		return driver.Result{}, err
 	}
@@ -64,7 +64,7 @@ func (s *store) Save(ctx context.Context, kept driver.Result) error {
 	key := s.layout.result(kept.Key)
 	_, err := onPrimary(ctx, s, key, func(primary node) (struct{}, error) {
 		pipeline := primary.Pipeline()
-		pipeline.Eval(ctx, saveScript.source, []string{key}, fmt.Appendf(nil, "%0*d%s", tokenDigits, kept.Token, kept.Value), result.Milliseconds(kept.Keep))
+		pipeline.Eval(ctx, saveScript.source, []string{key}, fmt.Appendf(nil, "%0*d%s", tokenDigits, kept.Token, kept.Value), format.Milliseconds(kept.Keep))
 		acknowledged := s.newWait(ctx)
 		if s.replicas > 0 {
 			_ = pipeline.Process(ctx, acknowledged) // it only queues

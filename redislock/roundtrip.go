@@ -9,7 +9,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/distlock/distlock/internal/driverkit/batch"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // A batch has at most batchLimit operations. A script blocks the server while it
@@ -23,16 +23,16 @@ const replyGrace = 25 * time.Millisecond
 func (s *store) run(ctx context.Context, op *operation) error {
 	primary, address, err := s.primary(ctx, op.claim.hold)
 	if err != nil {
-		return fmt.Errorf("%w: %w", batch.ErrNotSent, classify(err))
+		return fmt.Errorf("%w: %w", tasks.ErrNotSent, classify(err))
 	}
 	op.node = primary
 	batcher, known := s.nodes.Load(address)
 	if !known {
-		batcher, _ = s.nodes.LoadOrStore(address, &batch.Batcher[*operation]{
+		batcher, _ = s.nodes.LoadOrStore(address, &tasks.Batcher[*operation]{
 			Send: s.sendBatch, Inline: s.inline != nil, Limit: batchLimit, OvertakeAfter: s.config.Timeout / 4, Tasks: &s.tasks,
 		})
 	}
-	if err := batcher.(*batch.Batcher[*operation]).Do(ctx, op); err != nil {
+	if err := batcher.(*tasks.Batcher[*operation]).Do(ctx, op); err != nil {
 		s.reloadTopology(ctx, err)
 		return classify(err)
 	}

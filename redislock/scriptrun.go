@@ -7,7 +7,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 )
 
 // A scriptRun is one call of a script. Either all of its operations are renewals, or none is.
@@ -21,7 +21,7 @@ type scriptRun struct {
 func (scriptRun) NoRetry() bool { return true }
 
 func (s *store) newRun(ctx context.Context, ops []*operation, withSource bool) scriptRun {
-	ttl := result.Milliseconds(s.config.TTL) // rounded up, so that the server's TTL is not shorter than the Locker's
+	ttl := format.Milliseconds(s.config.TTL) // rounded up, so that the server's TTL is not shorter than the Locker's
 	chosen := s.scripts.steps
 	arguments := make([]any, 3, 6+7*len(ops))
 	if ops[0].kind == renewal {

@@ -8,7 +8,7 @@ import (
 	"github.com/redis/go-redis/v9"
 )
 
-//go:embed *.lua
+//go:embed lua
 var luaFiles embed.FS
 
 var (
@@ -49,7 +49,7 @@ func (s script) call(withSource bool) (command, text string) {
 func newScript(prelude string, files ...string) script {
 	source := []byte(prelude)
 	for _, name := range append(files, "replica_check") {
-		text, err := luaFiles.ReadFile(name + ".lua")
+		text, err := luaFiles.ReadFile("lua/" + name + ".lua")
 		if err != nil {
 			panic(err)
 		}

@@ -11,9 +11,9 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/distlock/distlock/internal/driverkit/dialer"
-	"github.com/distlock/distlock/internal/driverkit/lockurl"
-	"github.com/distlock/distlock/internal/driverkit/tasks"
+	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/lockurl"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 var errUnknownMaster = errors.New("the Sentinels do not know this master: check its name, in which letter case counts")

@@ -8,11 +8,10 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/dialer"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
-	"github.com/distlock/distlock/internal/driverkit/ownermeta"
-	"github.com/distlock/distlock/internal/driverkit/result"
-	"github.com/distlock/distlock/internal/driverkit/tasks"
+	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/lazy"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // A store is the driver of one Locker.
@@ -34,7 +33,7 @@ type store struct {
 	layout     layout
 	scripts    scripts
 	markers    markers
-	metadata   ownermeta.Writer
+	metadata   format.MetadataWriter
 	subscriber subscriber
 	tasks      tasks.Group
 	logged     sync.Map // the messages that logOnce has written
@@ -51,7 +50,7 @@ type clusterClient interface {
 func (s *store) connect(ctx context.Context) (_ driver.Driver, err error) {
 	s.cluster, _ = s.client.(clusterClient)
 	s.markers.store = s
-	s.metadata = ownermeta.NewWriter(s.config.Owner)
+	s.metadata = format.NewMetadataWriter(s.config.Owner)
 	subscription := s.client.Subscribe(context.Background())
 	s.subscriber.subscription = subscription
 	defer func() {
@@ -93,7 +92,7 @@ func (s *store) applySettings() error {
 func guarantees(quiet bool) driver.Guarantees {
 	return driver.Guarantees{
 		AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true, Quiet: quiet, SurvivesReconnect: true,
-		Readers: true, Permits: true, Inspection: true, ResultBytes: result.Large,
+		Readers: true, Permits: true, Inspection: true, ResultBytes: format.LargeResult,
 	}
 }
 

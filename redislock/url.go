@@ -16,8 +16,8 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/dialer"
-	"github.com/distlock/distlock/internal/driverkit/lockurl"
+	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/lockurl"
 )
 
 var parameterPattern = regexp.MustCompile(`^[a-z_]+$`)

@@ -15,8 +15,8 @@ import (
 	"github.com/go-zookeeper/zk"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/quota"
-	"github.com/distlock/distlock/internal/driverkit/turn"
+	"github.com/distlock/distlock/internal/tasks"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 // holderWatchDelay spares short holds the cost of watching their own node.
@@ -37,7 +37,7 @@ type claim struct {
 	mode               driver.Mode
 	listener           driver.Listener
 	held               bool
-	ticket             quota.Ticket
+	ticket             tasks.Ticket
 	gone               atomic.Bool  // a renewal found no node
 	pendingSequence    atomic.Int64 // the sequence of an exclusive hold, until a renewal adds it to the metadata
 

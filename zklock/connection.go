@@ -12,9 +12,9 @@ import (
 	"github.com/go-zookeeper/zk"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/dialer"
-	"github.com/distlock/distlock/internal/driverkit/lockurl"
-	"github.com/distlock/distlock/internal/driverkit/tasks"
+	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/lockurl"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // closeTimeout bounds the wait for the server to close the session, so that Close has time left during an outage.

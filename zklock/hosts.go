@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/dialer"
+	"github.com/distlock/distlock/internal/dialer"
 )
 
 // retryPause follows each round in which no server gave a session. The client's own pause is a second.

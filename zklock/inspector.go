@@ -11,10 +11,9 @@ import (
 	"github.com/go-zookeeper/zk"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/escape"
-	"github.com/distlock/distlock/internal/driverkit/listing"
-	"github.com/distlock/distlock/internal/driverkit/ownermeta"
-	"github.com/distlock/distlock/internal/driverkit/turn"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/listing"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 // An inspector implements [driver.Inspector].
@@ -49,7 +48,7 @@ func (s inspector) Inspect(ctx context.Context, name string) ([]driver.Claimant,
 		err := s.do(ctx, func(*session) error {
 			data, stat, err := s.client.Get(parent + "/" + child)
 			if err == nil {
-				claimant := ownermeta.Read(data)
+				claimant := format.ReadMetadata(data)
 				if claimant.Mode = modeOf(child); stat.EphemeralOwner != 0 {
 					claimant.ID = fmt.Sprint(stat.Czxid, " ", child) // The name alone is not unique, because numbers start again under a new parent.
 				}
@@ -74,7 +73,7 @@ func (s inspector) List(ctx context.Context, prefix string) iter.Seq2[driver.Lin
 		segments, err := s.currentChildren(ctx, s.root)
 		var names []string
 		for _, segment := range slices.Sorted(slices.Values(segments)) {
-			if name, ours := escape.Name(segment); ours && strings.HasPrefix(name, prefix) {
+			if name, ours := format.Unescape(segment); ours && strings.HasPrefix(name, prefix) {
 				names = append(names, name)
 			}
 		}

@@ -7,7 +7,7 @@ import (
 	"strings"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/turn"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 // The names of nodes are a stored format. Those that start with "!" are the driver's own, because no escaped name does.

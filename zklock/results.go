@@ -10,7 +10,7 @@ import (
 	"github.com/go-zookeeper/zk"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 )
 
 // results implements [driver.Results]. Each result is a persistent node in one of
@@ -23,7 +23,7 @@ import (
 type results struct{ *store }
 
 func (s results) resultNode(key string) string {
-	digest := result.Digest(key)
+	digest := format.Digest(key)
 	return s.resultsNode() + "/" + digest[:2] + "/" + digest
 }
 
@@ -40,7 +40,7 @@ func (s results) atServerTime(current *session, reads func(now int64) error) err
 }
 
 type storedResult struct {
-	result.Sealed
+	format.Sealed
 	version int32
 	left    time.Duration
 }
@@ -50,7 +50,7 @@ func (s results) readResult(node string, now int64) (storedResult, error) {
 	if err != nil {
 		return storedResult{}, err
 	}
-	sealed, err := result.Unseal(data)
+	sealed, err := format.Unseal(data)
 	return storedResult{sealed, stat.Version, time.Duration(stat.Mtime+sealed.Milliseconds+1-now) * time.Millisecond}, err
 }
 
@@ -75,7 +75,7 @@ func (s results) LoadResult(ctx context.Context, key string) (driver.Result, err
 
 func (s results) Save(ctx context.Context, saved driver.Result) error {
 	node := s.resultNode(saved.Key)
-	data := result.Sealed{Token: saved.Token, Milliseconds: result.Milliseconds(saved.Keep), Value: saved.Value}.Bytes()
+	data := format.Sealed{Token: saved.Token, Milliseconds: format.Milliseconds(saved.Keep), Value: saved.Value}.Bytes()
 	return s.do(ctx, func(current *session) error {
 		for ctx.Err() == nil {
 			_, err := s.client.Create(node, data, zk.FlagPersistent, s.acl)
@@ -143,7 +143,7 @@ func (s results) sweepBucket(ctx context.Context, bucket string, now int64, next
 			version++
 		}
 		switch {
-		case errors.Is(err, result.ErrDamaged):
+		case errors.Is(err, format.ErrDamaged):
 		case isConflict(err):
 			*next = time.Millisecond
 			return nil // Another Locker is changing this bucket.

@@ -13,12 +13,9 @@ import (
 	"github.com/go-zookeeper/zk"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/batch"
-	"github.com/distlock/distlock/internal/driverkit/escape"
-	"github.com/distlock/distlock/internal/driverkit/ownermeta"
-	"github.com/distlock/distlock/internal/driverkit/quota"
-	"github.com/distlock/distlock/internal/driverkit/result"
-	"github.com/distlock/distlock/internal/driverkit/turn"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/tasks"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 // watchWorkers is how many watches a renewal sets at once.
@@ -26,7 +23,7 @@ const watchWorkers = 16
 
 var guarantees = driver.Guarantees{
 	AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true, Quiet: true, SurvivesReconnect: true,
-	Readers: true, Permits: true, Inspection: true, ResultBytes: result.Small,
+	Readers: true, Permits: true, Inspection: true, ResultBytes: format.SmallResult,
 }
 
 // A store is the driver of one Locker.
@@ -38,19 +35,19 @@ type store struct {
 	verbatim bool
 	marker   string
 	acl      []zk.ACL
-	metadata ownermeta.Writer
+	metadata format.MetadataWriter
 	parents  recentParents
 	// setsParents is false if the parents may be others' nodes, or the user lacks the right to set their data.
 	setsParents             atomic.Bool
-	updates                 batch.Batcher[*update]
+	updates                 tasks.Batcher[*update]
 	offsetNode, graceMarker watched
 	// visited reports that another session has read the marker last, so the zxid of this one is out of date.
 	visited       atomic.Bool
 	noGracePeriod bool
 	// connectAgain opens another store like this one.
 	connectAgain func(context.Context) (driver.Driver, error)
-	raises       batch.Batcher[*raise]
-	paths        quota.Quota // counts the bytes of the paths of the Locker's nodes
+	raises       tasks.Batcher[*raise]
+	paths        tasks.Quota // counts the bytes of the paths of the Locker's nodes
 	// ttl is how long the session can be relied on after a write was sent.
 	ttl time.Duration
 }
@@ -107,9 +104,9 @@ func (s *store) newClaim(parent string, request driver.Request) *claim {
 func (s *store) parent(request driver.Request) (string, error) {
 	switch name := request.Name; {
 	case request.Once:
-		return s.root + "/!once:" + escape.Segment(name), nil
+		return s.root + "/!once:" + format.Escape(name), nil
 	case !s.verbatim:
-		return s.root + "/" + escape.Segment(name), nil
+		return s.root + "/" + format.Escape(name), nil
 	case name == "/" || name != path.Join("/", name):
 		return "", classify(zk.ErrInvalidPath)
 	case strings.HasPrefix(name, "/!"):
@@ -196,7 +193,7 @@ func (s *store) watchHolders(ctx context.Context, claims []driver.Claim) {
 		workers.Go(func() {
 			for c := <-unwatched; c != nil && ctx.Err() == nil; c = <-unwatched {
 				if sequence := c.pendingSequence.Swap(0); sequence != 0 {
-					_, _ = s.client.Set(c.node, []byte(ownermeta.WithSequence(string(c.metadata), sequence)), -1) // Only inspection needs it.
+					_, _ = s.client.Set(c.node, []byte(format.WithSequence(string(c.metadata), sequence)), -1) // Only inspection needs it.
 				}
 				if err := s.watches.add(s.client, c.node, c.listener); err != nil {
 					s.watches.remove(c.node, c.listener)

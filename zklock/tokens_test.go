@@ -12,7 +12,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/claimid"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/testkit/harness"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
@@ -34,7 +34,7 @@ func justAbove(t *testing.T, token, sequence int64) {
 }
 
 func newClaim(t *testing.T, locker *distlock.Locker, name string) driver.Claim {
-	return locktest.Succeeds(locker.Driver().NewClaim(driver.Request{Name: name, ID: claimid.New(), Listener: locktest.Deaf{}}))(t)
+	return locktest.Succeeds(locker.Driver().NewClaim(driver.Request{Name: name, ID: format.NewClaimID(), Listener: locktest.Deaf{}}))(t)
 }
 
 func TestRaise(t *testing.T) {

@@ -18,9 +18,9 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/batch"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
-	"github.com/distlock/distlock/internal/driverkit/ownermeta"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/lazy"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // Config says how to reach an ensemble.
@@ -62,7 +62,7 @@ var (
 func (ensemble Config) connect(ctx context.Context, config driver.Config) (driver.Driver, error) {
 	s := &store{
 		root: strings.TrimSuffix(path.Join("/", ensemble.Chroot, config.Prefix), "/"), verbatim: config.Prefix == "",
-		marker: cmp.Or(ensemble.Marker, "lock-"), acl: zk.WorldACL(zk.PermAll), metadata: ownermeta.NewWriter(config.Owner),
+		marker: cmp.Or(ensemble.Marker, "lock-"), acl: zk.WorldACL(zk.PermAll), metadata: format.NewMetadataWriter(config.Owner),
 	}
 	s.paths.Limit = cmp.Or(ensemble.MaxPathBytes, 1000000)
 	switch {
@@ -85,11 +85,11 @@ func (ensemble Config) connect(ctx context.Context, config driver.Config) (drive
 		return nil, err
 	}
 	s.setsParents.Store(!s.verbatim)
-	s.updates = batch.Batcher[*update]{Send: s.sendUpdates, Inline: true, Limit: min(maxBatchedUpdates, s.paths.Limit/maxBatchedBytes), Tasks: &s.tasks}
+	s.updates = tasks.Batcher[*update]{Send: s.sendUpdates, Inline: true, Limit: min(maxBatchedUpdates, s.paths.Limit/maxBatchedBytes), Tasks: &s.tasks}
 	s.offsetNode, s.graceMarker = watched{store: s, node: s.root + "/!tokens"}, watched{store: s, node: s.root + "/!marker"}
 	s.noGracePeriod = config.NoGracePeriod
 	s.connectAgain = func(ctx context.Context) (driver.Driver, error) { return ensemble.connect(ctx, config) }
-	s.raises = batch.Batcher[*raise]{Send: s.sendRaises, Limit: math.MaxInt, Tasks: &s.tasks}
+	s.raises = tasks.Batcher[*raise]{Send: s.sendRaises, Limit: math.MaxInt, Tasks: &s.tasks}
 	if err := s.preflight(ctx, ensemble, config); err != nil {
 		_ = s.Close(ctx)
 		return nil, err

@@ -10,7 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/internal/driverkit/lockurl"
+	"github.com/distlock/distlock/internal/lockurl"
 )
 
 // settleTime is more than a process of the move needs between its two stores.

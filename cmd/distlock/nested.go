@@ -12,7 +12,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 )
 
 // heldVariable lists the runs that a command is inside, each as MARK:PID.
@@ -24,7 +24,7 @@ const nestedCheckInterval = time.Second
 // heldMark stands for the lock's name. A shell starts a background job with SIGINT ignored. The outer
 // command does not wait for such a job, so the job gets another mark, and may wait for the lock.
 func heldMark(name string) string {
-	return result.Digest(fmt.Sprint(signal.Ignored(os.Interrupt), name))[:16] + ":"
+	return format.Digest(fmt.Sprint(signal.Ignored(os.Interrupt), name))[:16] + ":"
 }
 
 func heldEnvironment(name string) string {

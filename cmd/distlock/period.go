@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/internal/driverkit/result"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/once"
 )
 
@@ -24,7 +24,7 @@ func periodKey(name string, period time.Duration, now time.Time, zone *time.Loca
 	if period <= time.Hour {
 		start = start.Add(-offset) // the hour that repeats when summer time ends has periods of its own
 	}
-	return fmt.Sprintf("distlock-run:%s:%d:%d", result.Digest(name), period.Milliseconds(), start.UnixMilli())
+	return fmt.Sprintf("distlock-run:%s:%d:%d", format.Digest(name), period.Milliseconds(), start.UnixMilli())
 }
 
 var errNotYet = errors.New("it has not run in this period")

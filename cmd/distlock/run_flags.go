@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/internal/driverkit/lockurl"
+	"github.com/distlock/distlock/internal/lockurl"
 )
 
 type runFlags struct {

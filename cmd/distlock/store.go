@@ -13,8 +13,8 @@ import (
 
 	"github.com/distlock/distlock"
 	_ "github.com/distlock/distlock/all"
-	"github.com/distlock/distlock/internal/driverkit/inspectonly"
-	"github.com/distlock/distlock/internal/driverkit/lockurl"
+	"github.com/distlock/distlock/internal/inspectonly"
+	"github.com/distlock/distlock/internal/lockurl"
 )
 
 const urlVariable = "DISTLOCK_URL"

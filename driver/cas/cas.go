@@ -6,7 +6,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/leases"
+	"github.com/distlock/distlock/internal/leases"
 )
 
 // New returns a driver that keeps locks in store, once the store has answered. The

@@ -13,7 +13,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/distlock/distlock/fence/internal/guard"
-	"github.com/distlock/distlock/internal/driverkit/redisslot"
+	"github.com/distlock/distlock/internal/format"
 )
 
 // refused starts the script's error for a stale token. The newest one follows.
@@ -80,4 +80,4 @@ func runGuarded(ctx context.Context, client redis.UniversalClient, arguments []a
 
 // fenceOf returns the key that records key's newest token. It is a stored format.
 // It has a slot tag on a single server too, so that the data can later move into a Cluster.
-func fenceOf(key string) string { return "distlock:%{" + redisslot.Tag(key) + "}:fence:" + key }
+func fenceOf(key string) string { return "distlock:%{" + format.SlotTag(key) + "}:fence:" + key }

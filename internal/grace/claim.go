@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/claimid"
+	"github.com/distlock/distlock/internal/format"
 )
 
 // A claim withdraws a grant that came too early, and then starts afresh.
@@ -82,7 +82,7 @@ func (c *claim) prepare(ctx context.Context) error {
 		}
 	}
 	if c.gone {
-		c.request.ID = claimid.New()
+		c.request.ID = format.NewClaimID()
 		stored, err := c.guard.Driver.NewClaim(c.request)
 		if err != nil {
 			return err

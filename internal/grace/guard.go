@@ -19,11 +19,11 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/claimid"
-	"github.com/distlock/distlock/internal/driverkit/inspectonly"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
-	"github.com/distlock/distlock/internal/driverkit/tasks"
 	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/inspectonly"
+	"github.com/distlock/distlock/internal/lazy"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const (
@@ -84,7 +84,7 @@ func Protect(ctx context.Context, store *lazy.Store, config driver.Config, peers
 		return store, nil
 	}
 	g := &Guard{Driver: store.Driver, markers: store.Markers, tokens: store.Tokens, config: config, ttl: max(store.TTL, config.TTL)}
-	g.owner, g.slack = claimid.New()[:12], min(max(g.ttl, minSlack), maxSlack)
+	g.owner, g.slack = format.NewClaimID()[:12], min(max(g.ttl, minSlack), maxSlack)
 	if !slices.Contains(config.Settings, driver.Setting(knownNew{})) {
 		g.window, g.peers = objectionWindow, peers
 	}

@@ -8,9 +8,9 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/result"
-	"github.com/distlock/distlock/internal/driverkit/tasks"
 	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const (
@@ -51,7 +51,7 @@ func (k *Key) Once(ctx context.Context, keep time.Duration, fn func(context.Cont
 	if stored == nil {
 		return nil, err
 	}
-	kept, unreadable := result.Decode(stored, k.limit())
+	kept, unreadable := format.DecodeResult(stored, k.limit())
 	if made == nil {
 		return kept, k.wrap(unreadable)
 	}
@@ -67,7 +67,7 @@ func (k *Key) Update(ctx context.Context, keep time.Duration, fn func(ctx contex
 	return k.WithLock(ctx, func(ctx context.Context, token int64) error {
 		value, err := k.load(ctx)
 		if value != nil {
-			value, err = result.Decode(value, k.limit())
+			value, err = format.DecodeResult(value, k.limit())
 		}
 		if err != nil {
 			return k.wrap(err)
@@ -75,7 +75,7 @@ func (k *Key) Update(ctx context.Context, keep time.Duration, fn func(ctx contex
 		if value, err = fn(ctx, value); err != nil {
 			return err
 		}
-		return k.save(ctx, result.Encode(value, k.limit()), token, keep, false)
+		return k.save(ctx, format.EncodeResult(value, k.limit()), token, keep, false)
 	})
 }
 
@@ -151,7 +151,7 @@ func (k *Key) produce(ctx context.Context, keep time.Duration, fn func(context.C
 		if made = value; made == nil {
 			made = []byte{}
 		}
-		stored = result.Encode(made, k.limit())
+		stored = format.EncodeResult(made, k.limit())
 		return k.save(ctx, stored, token, keep, true)
 	})
 	return stored, made, err

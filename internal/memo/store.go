@@ -9,8 +9,8 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
 	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/lazy"
 )
 
 const sweepTimeout = time.Minute

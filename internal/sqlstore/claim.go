@@ -9,10 +9,10 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/claimid"
-	"github.com/distlock/distlock/internal/driverkit/leases"
-	"github.com/distlock/distlock/internal/driverkit/quota"
 	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/leases"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const (
@@ -39,7 +39,7 @@ type claim struct {
 	polls    int // since the claim was first blocked
 	failures int // attempts on the companion that have failed in a row
 
-	ticket    quota.Ticket
+	ticket    tasks.Ticket
 	take      *request // nil unless the claim may have its companion
 	dedicated bool     // the session of take is borrowed
 	release   *request
@@ -67,7 +67,7 @@ func (d *Driver) NewClaim(request driver.Request) (_ driver.Claim, err error) {
 func (c *claim) newEntry() error {
 	entry, err := c.driver.Records.NewClaim(c.request)
 	c.entry, _ = entry.(leases.Claim)
-	c.request.ID, c.requeues, c.blocked = claimid.New(), false, false
+	c.request.ID, c.requeues, c.blocked = format.NewClaimID(), false, false
 	return err
 }
 

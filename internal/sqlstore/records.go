@@ -3,7 +3,7 @@ package sqlstore
 import (
 	"slices"
 
-	"github.com/distlock/distlock/internal/driverkit/leases"
+	"github.com/distlock/distlock/internal/leases"
 )
 
 // PageSize is the most records that one statement lists.

@@ -18,12 +18,9 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/batch"
-	"github.com/distlock/distlock/internal/driverkit/escape"
-	"github.com/distlock/distlock/internal/driverkit/leases"
-	"github.com/distlock/distlock/internal/driverkit/quota"
-	"github.com/distlock/distlock/internal/driverkit/result"
-	"github.com/distlock/distlock/internal/driverkit/tasks"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/leases"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // SetupTimeout allows for a new connection, and for creating the tables.
@@ -87,7 +84,7 @@ func (s Settings) RecordConns() int {
 func (s Settings) Guarantees() driver.Guarantees {
 	return driver.Guarantees{
 		AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true, SurvivesReconnect: s.Leases,
-		Readers: true, Permits: true, Inspection: true, ResultBytes: result.Large,
+		Readers: true, Permits: true, Inspection: true, ResultBytes: format.LargeResult,
 	}
 }
 
@@ -106,7 +103,7 @@ type Driver struct {
 	tasks tasks.Group
 
 	sessions sessionPool
-	holders  quota.Quota
+	holders  tasks.Quota
 	results  chan struct{} // bounds the requests for results, so that they leave a connection for renewals
 	raise    func(context.Context, int64) (int64, error)
 	foreign  func(context.Context, string) (map[string][]driver.Claimant, error)
@@ -127,9 +124,9 @@ func New(
 	if settings.Rows {
 		d.holders.Limit = settings.MaxConns
 	}
-	d.foreign = batch.Shared(d.life, &d.tasks, 8*PageSize, config.Timeout, server.Foreign)
+	d.foreign = tasks.Shared(d.life, &d.tasks, 8*PageSize, config.Timeout, server.Foreign)
 	// In a move every grant may raise, and those raises would otherwise take the whole pool.
-	d.raise = batch.Shared(d.life, &d.tasks, 8*PageSize, SetupTimeout, func(ctx context.Context, above []int64) (int64, error) {
+	d.raise = tasks.Shared(d.life, &d.tasks, 8*PageSize, SetupTimeout, func(ctx context.Context, above []int64) (int64, error) {
 		return server.Raise(ctx, slices.Max(above))
 	})
 	return d, nil
@@ -143,7 +140,7 @@ func (d *Driver) Info() driver.Info {
 }
 
 // MarkerKey is a stored format. It lies outside the keys of package leases, which have a slash there.
-func MarkerKey(config driver.Config) string { return escape.Segment(config.Prefix) + "#marker" }
+func MarkerKey(config driver.Config) string { return format.Escape(config.Prefix) + "#marker" }
 
 type markers struct{ Server }
 

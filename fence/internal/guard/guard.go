@@ -5,7 +5,7 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/distlock/distlock/internal/lockname"
+	"github.com/distlock/distlock/internal/format"
 )
 
 var (
@@ -26,7 +26,7 @@ func Check(name string, token int64, record func() (newest int64, err error)) er
 }
 
 func check(name string, token int64, record func() (int64, error)) error {
-	if err := lockname.Check(name); err != nil {
+	if err := format.CheckName(name); err != nil {
 		return err
 	}
 	if token <= 0 {

@@ -10,8 +10,8 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/leases"
-	"github.com/distlock/distlock/internal/driverkit/ownermeta"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/leases"
 	"github.com/distlock/distlock/internal/sqlstore"
 )
 
@@ -28,7 +28,7 @@ func editsAsDefined(t *testing.T, locker *distlock.Locker) {
 	metadata := map[driver.Mode]string{}
 	for _, mode := range modes {
 		misleading := driver.Owner{Label: "é\\' s {\"v\":\n,\"permits\":"}
-		metadata[mode] = ownermeta.NewWriter(misleading).For(driver.Request{Mode: mode})
+		metadata[mode] = format.NewMetadataWriter(misleading).For(driver.Request{Mode: mode})
 	}
 	for round := range 600 {
 		var edits []leases.Edit

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/internal/driverkit/inspectonly"
+	"github.com/distlock/distlock/internal/inspectonly"
 )
 
 // SQLRecords checks the table of records on both SQL servers. url names no mode, and the

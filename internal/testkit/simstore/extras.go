@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/listing"
+	"github.com/distlock/distlock/internal/listing"
 )
 
 func (s *session) Raise(ctx context.Context, above int64, held driver.Claim) (int64, error) {

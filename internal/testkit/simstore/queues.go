@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/turn"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 // Queues is a store that keeps the queues itself and wakes waiters, as Redis does.

@@ -16,9 +16,9 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/driverkit/joint"
-	"github.com/distlock/distlock/internal/driverkit/lazy"
 	"github.com/distlock/distlock/internal/grace"
+	"github.com/distlock/distlock/internal/joint"
+	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/testkit/broken"
 	"github.com/distlock/distlock/internal/testkit/simstore"
 )

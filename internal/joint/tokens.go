@@ -1,0 +1,78 @@
+package joint
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"time"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/lazy"
+)
+
+// Raise implements [driver.Tokens]. Without a claim, it also raises each store above the others.
+func (d *Driver) Raise(ctx context.Context, above int64, held driver.Claim) (highest int64, err error) {
+	if held != nil { // this quorum is one side of a move
+		_, err := held.(*claim).grant(ctx, above, 0)
+		return above, err
+	}
+	found := askStores(ctx, d, nil, func(ctx context.Context, store *lazy.Store, _ int) (int64, error) {
+		return store.Tokens.Raise(ctx, 0, nil)
+	})
+	highestExcept := func(skipped int) int64 {
+		highest := above
+		for i, a := range found {
+			if i != skipped && a.err == nil {
+				highest = max(highest, a.value)
+			}
+		}
+		return highest
+	}
+	highest = highestExcept(-1)
+	if err := cmp.Or(found.failure(d), d.checkRange(highest)); err != nil {
+		return 0, err
+	}
+	return highest, askStores(ctx, d, nil, func(ctx context.Context, store *lazy.Store, i int) (int64, error) {
+		return store.Tokens.Raise(ctx, highestExcept(i), nil)
+	}).failure(d)
+}
+
+func (d *Driver) checkRange(sequence int64) error {
+	if d.info.MaxSequence > 0 && sequence >= d.info.MaxSequence {
+		return errors.New("one store's tokens have been raised beyond what the other can count: move to another kind of store")
+	}
+	return nil
+}
+
+// level gives every store the highest sequence. Grants alone would miss the tokens that
+// a process on one store takes afterwards, and a server of a quorum that has come back empty.
+func (d *Driver) level(ctx context.Context) error {
+	if d.isMove() {
+		reversed, err := d.findOrder(ctx)
+		if err != nil {
+			return err
+		}
+		d.reversed.Store(reversed)
+	}
+	_, err := d.Raise(ctx, 0, nil)
+	return err
+}
+
+func (d *Driver) keepLevel() {
+	for pause := levelInterval; ; {
+		select {
+		case <-d.life.Done():
+			return
+		case <-time.After(pause):
+		}
+		began := time.Now()
+		ctx, cancel := context.WithTimeout(d.life, levelTimeout)
+		err := d.level(ctx)
+		cancel()
+		if pause = levelInterval; err == nil {
+			pause = min(max(pause, levelRest*time.Since(began)), levelTimeout)
+		} else if d.life.Err() == nil {
+			d.config.Logger.Warn("distlock: the stores' tokens could not be levelled, which will be tried again", "error", err)
+		}
+	}
+}
