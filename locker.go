@@ -112,8 +112,9 @@ func (l *Locker) RWMutex(name string, options ...LockOption) RWMutex {
 	return rwMutex{newMutex(l, name, options), reader}
 }
 
-// Semaphore returns a lock that has up to permits leases at once, each with the
-// token 0. While it is in use, a caller that gives another number gets an error.
+// Semaphore returns a lock that has up to permits leases at once, each with the token 0.
+// Callers may give different numbers, as in a deploy that changes the limit. Each gets
+// a permit when fewer than its own number are held, in the order of the queue.
 // A writer or a reader of the name excludes them all. Callers get
 // [errors.ErrUnsupported] unless [Guarantees] has Permits.
 func (l *Locker) Semaphore(name string, permits int, options ...LockOption) Mutex {

@@ -20,11 +20,13 @@ func (lease *Lease) waitsForItself(ctx context.Context) bool {
 		if held.locker != own.locker || held.once != own.once || held.name != own.name && !isPart || !cancels(outer.Context(), ctx) {
 			continue
 		}
-		if held.mode == own.mode && own.mode.Shared {
-			if permits++; permits == own.mode.Permits {
+		switch {
+		case held.mode.Permits > 0 && own.mode.Permits > 0:
+			permits++
+			if permits == own.mode.Permits {
 				return true
 			}
-		} else if held.mode.Permits == 0 || own.mode.Permits == 0 { // the store reports two numbers of permits
+		case held.mode != own.mode || !own.mode.Shared:
 			return true
 		}
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -216,27 +215,40 @@ var permits = property{"Permits", []check{
 		f.unlock(second)
 		f.awaitGrant(waiters[2], prompt)
 	}},
-	{"CallersThatDisagreeGetAnError", hasPermits, func(f *fixture) {
+	{"EachCallerIsJudgedByItsOwnNumber", hasPermits, func(f *fixture) {
 		a, b := f.open(), f.open()
-		lease := f.take(a.Semaphore(name, 2).Lock)
-		for _, lock := range []lockFunc{b.Semaphore(name, 5).Lock, b.Semaphore(name, 1).TryLock, a.Semaphore(name, 3).Lock} {
-			_, err := lock(f.within(timeout))
-			if err == nil || !strings.Contains(err.Error(), "2 permits") || errors.Is(err, distlock.ErrLocked) || errors.Is(err, distlock.ErrUnavailable) {
-				f.Fatalf("got %v, want an error that names the 2 permits", err)
-			}
-			f.awaitClaims(1)
-		}
+		first, second := f.take(a.Semaphore(name, 2).Lock), f.take(b.Semaphore(name, 3).TryLock)
+		f.expectBusy("a third permit of 2", b.Semaphore(name, 2).TryLock)
 		f.expectBusy("a reader", b.RWMutex(name).TryRLock)
-		f.unlock(lease)
-		f.awaitClaims(0)
-		f.take(b.Semaphore(name, 5).TryLock)
+		third := f.take(a.Semaphore(name, 3).TryLock)
+		f.expectBusy("a fourth permit of 3", b.Semaphore(name, 3).TryLock)
+		f.unlock(first)
+		f.expectBusy("a third permit of 2", b.Semaphore(name, 2).TryLock)
+		f.unlock(second)
+		f.unlock(f.take(b.Semaphore(name, 2).TryLock))
+		f.unlock(third)
+	}},
+	{"GreaterNumberDoesNotOvertake", allOf(hasPermits, fair), func(f *fixture) {
+		a := f.open()
+		first, second := f.take(a.Semaphore(name, 5).Lock), f.take(a.Semaphore(name, 5).Lock)
+		lower := f.startOn(f.Context(), f.open().Semaphore(name, 2).Lock)
+		f.awaitClaims(3)
+		f.expectBusy("a permit behind a waiter", f.open().Semaphore(name, 5).TryLock)
+		greater := f.startOn(f.Context(), f.open().Semaphore(name, 5).Lock)
+		f.awaitClaims(4)
+		f.expectWaiting("a third permit of 2", lower)
+		f.expectWaiting("a permit behind a waiter", greater)
+		f.unlock(first)
+		f.awaitGrant(lower, prompt)
+		f.awaitGrant(greater, prompt)
+		f.unlock(second)
 	}},
 	{"RefusedCallerLeavesNothingInTheWay", allOf(hasPermits, network), func(f *fixture) {
 		a, distant := f.open(), f.open()
 		f.take(a.Semaphore(name, 3).Lock)
 		f.cycle(distant, "warm")
 		distant.link.Delay(20 * time.Millisecond)
-		for _, try := range []lockFunc{distant.Semaphore(name, 5).TryLock, distant.RWMutex(name).TryRLock} {
+		for _, try := range []lockFunc{distant.Semaphore(name, 1).TryLock, distant.RWMutex(name).TryRLock} {
 			if _, err := try(f.Context()); err == nil || errors.Is(err, distlock.ErrUnavailable) {
 				f.failWith(err, fmt.Sprintf("got %v, want a refusal", err))
 			}

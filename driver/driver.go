@@ -88,11 +88,10 @@ type Request struct {
 
 // A Mode says with whom a claim may hold. The zero value is exclusive.
 type Mode struct {
-	// Shared claims hold together with those of an equal Mode, if no claim of
-	// another Mode is ahead of them in the queue.
+	// Shared marks a reader or, with Permits, a permit. A reader holds if only readers are ahead of it in the queue.
 	Shared bool
-	// Permits, if positive, is how many shared claims may hold at once. Try fails
-	// if it meets a claim with another positive number.
+	// Permits, if positive, makes the claim hold when only permits are ahead of it, all of
+	// them hold, and they are fewer than this. Their own numbers may differ from it.
 	Permits int
 }
 

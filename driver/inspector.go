@@ -40,6 +40,8 @@ type Claimant struct {
 	Owner   Owner
 	// Since is when the claim was made.
 	Since time.Time
+	// HeldSince is when a holder was granted the lock. It is zero for a waiter, and if the store does not know yet.
+	HeldSince time.Time
 	// Sequence is as in [Status], or 0 if it is not known.
 	Sequence int64
 	// OtherLocks counts the locks that Break would end too.

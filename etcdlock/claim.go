@@ -92,13 +92,13 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 		if created != c.created {
 			c.floor, c.created = max(c.floor, c.created), created
 		}
-		switch blockers, err := turn.Blockers(c.mode, ahead, modeOf); {
+		switch blockers := turn.Blockers(c.mode, ahead, modeOf); {
 		case c.foundRestoredKey(), s.history.checkOneCluster() != nil:
 			continue // The top of the loop handles both cases.
 		case c.created == 0 && (enqueue || len(keys) == 0):
 			continue // The key was deleted, or another claim's write to the tombstone cancelled the put.
-		case c.created == 0, err != nil, len(blockers) > 0 && !wait:
-			return driver.Status{}, err
+		case c.created == 0, len(blockers) > 0 && !wait:
+			return driver.Status{}, nil
 		case len(blockers) > 0:
 			return driver.Status{Recheck: c.watchAhead(blockers, t.seenAt)}, nil
 		case state == nil:

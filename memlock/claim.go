@@ -38,13 +38,13 @@ func (c *claim) Try(_ context.Context, wait bool) (driver.Status, error) {
 	if c.queued {
 		ahead = queue[:slices.Index(queue, c)]
 	}
-	blockers, err := turn.Blockers(c.Mode, ahead, func(other *claim) driver.Mode { return other.Mode })
-	c.Held = err == nil && len(blockers) == 0
-	if err == nil && !c.queued && (wait || c.Held) {
+	blockers := turn.Blockers(c.Mode, ahead, func(other *claim) driver.Mode { return other.Mode })
+	c.Held = len(blockers) == 0
+	if !c.queued && (wait || c.Held) {
 		memory.queues[c.key], c.queued = append(queue, c), true
 	}
 	if !c.Held {
-		return driver.Status{}, err
+		return driver.Status{}, nil
 	}
 	memory.sequence++
 	c.Sequence = memory.sequence

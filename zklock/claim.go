@@ -129,10 +129,7 @@ func (c *claim) advance(current *session, wait bool) (driver.Status, error) {
 		c.node = ""
 		return driver.Status{}, zk.ErrNoNode
 	}
-	blockers, err := turn.Blockers(c.mode, ahead, modeOf)
-	if err != nil {
-		return driver.Status{}, err
-	}
+	blockers := turn.Blockers(c.mode, ahead, modeOf)
 	if len(blockers) == 0 {
 		return c.grant(current, parent.Pzxid)
 	} else if !wait {

@@ -12,7 +12,6 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/dialer"
 	"github.com/distlock/distlock/internal/format"
-	"github.com/distlock/distlock/internal/turn"
 )
 
 // These are ZooKeeper's codes for the refusals that the client has no error values for.
@@ -81,7 +80,7 @@ func wasRefused(err error) bool {
 // classify tells an outage from a refusal.
 func classify(err error) error {
 	switch {
-	case err == nil, isAny(err, driver.ErrLost, format.ErrDamaged), errors.As(err, new(turn.DisagreementError)), errors.As(err, new(refusal)):
+	case err == nil, isAny(err, driver.ErrLost, format.ErrDamaged), errors.As(err, new(refusal)):
 		return err
 	case isAny(err, invalidPaths...):
 		return fmt.Errorf("%w: with an empty prefix it must be a ZooKeeper path, such as /locks/job: %w", driver.ErrInvalidName, err)

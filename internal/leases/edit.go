@@ -121,7 +121,7 @@ func (e Edit) Apply(value string, now int64) Result {
 			if old := q.entries[place].Deadline; now < old && old < c.Deadline {
 				q.entries[place] = c.Entry
 			}
-		case c.JoinUntil > max(now, q.keepUntil) && q.admits(c):
+		case c.JoinUntil > max(now, q.keepUntil) && (c.Wait || !q.blocks(c.Mode)):
 			q.entries = append(q.entries, c.Entry)
 		default:
 			continue
@@ -142,9 +142,4 @@ func (e Edit) Apply(value string, now int64) Result {
 		}
 	}
 	return result
-}
-
-func (q queue) admits(c Change) bool {
-	blocked, err := q.blocks(c.Mode)
-	return err == nil && (c.Wait || !blocked)
 }

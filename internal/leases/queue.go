@@ -120,10 +120,9 @@ func (q queue) turnsBefore(place int) (turns int) {
 	return turns
 }
 
-// blocks reports whether a new entry would have to wait. It fails if the queue has another number of permits.
-func (q queue) blocks(mode driver.Mode) (bool, error) {
-	blockers, err := turn.Blockers(mode, q.entries, func(e Entry) driver.Mode { return e.Mode })
-	return len(blockers) > 0, err
+// blocks reports whether a new entry would have to wait.
+func (q queue) blocks(mode driver.Mode) bool {
+	return len(turn.Blockers(mode, q.entries, func(e Entry) driver.Mode { return e.Mode })) > 0
 }
 
 // A snapshot is a record, and the store's time when it was current. It is never changed.

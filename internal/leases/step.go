@@ -158,8 +158,8 @@ func (d *Driver) finishLocked(p part, after *snapshot, sent time.Time) {
 		c.pace.observe(after.turnsBefore(place))
 		p.endLocked(driver.Status{Recheck: max(left(first)-tick, tick/10, time.Millisecond)}, nil)
 	default:
-		if blocked, err := after.blocks(c.mode); err != nil || blocked && !p.wait {
-			p.endLocked(driver.Status{}, err)
+		if after.blocks(c.mode) && !p.wait {
+			p.endLocked(driver.Status{}, nil)
 		}
 	}
 }

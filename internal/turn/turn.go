@@ -32,35 +32,34 @@ func ParseTag(tag string) driver.Mode {
 
 // Blockers returns the claims that a claim must watch, out of those ahead of it in the
 // queue. It cannot hold until one of them has left. The set is as small as it can be, so
-// that a release wakes few waiters, and it is empty if the claim holds. A shared claim
-// holds if all the claims ahead have its mode and leave it a permit.
-//
-// The first permit in the queue sets the number. A later one with another number is about to be refused, so it only blocks.
-func Blockers[T any](own driver.Mode, ahead []T, modeOf func(T) driver.Mode) ([]T, error) {
-	if !own.Shared {
-		return ahead[max(len(ahead)-1, 0):], nil
-	}
-	var blockers []T
-	agreed := own.Permits == 0
-	for i, claim := range ahead {
-		switch other := modeOf(claim); {
-		case other == own:
-			agreed = true
-		case other.Permits > 0 && !agreed:
-			return nil, Disagreement(own.Permits, other.Permits)
-		default:
-			blockers = ahead[i : i+1]
+// that a release wakes few waiters, and it is empty if the claim holds.
+func Blockers[T any](own driver.Mode, ahead []T, modeOf func(T) driver.Mode) []T {
+	for i := len(ahead) - 1; i >= 0; i-- {
+		if !shares(own, modeOf(ahead[i])) {
+			return ahead[i : i+1]
 		}
 	}
-	if blockers == nil && !Follows(own, own, len(ahead)) {
-		blockers = ahead[len(ahead)-own.Permits:]
+	if !Follows(own, own, len(ahead)) {
+		return ahead[len(ahead)-own.Permits:]
 	}
-	return blockers, nil
+	// A permit with a lower number may still be waiting, and nobody overtakes it.
+	for i := len(ahead) - 1; i > 0; i-- {
+		if mode := modeOf(ahead[i]); !Follows(mode, mode, i) {
+			return ahead[i-mode.Permits : i+1]
+		}
+	}
+	return nil
 }
 
-// Follows reports whether a claim holds when that many holders, all in the mode first, are ahead of it.
+// Follows reports whether a claim holds when that many claims are ahead of it, all of which
+// hold, and the first has the mode first. Each permit is judged by its own number.
 func Follows(first, own driver.Mode, holders int) bool {
-	return holders == 0 || own.Shared && own == first && (own.Permits == 0 || holders < own.Permits)
+	return holders == 0 || shares(first, own) && (own.Permits == 0 || holders < own.Permits)
+}
+
+// shares reports whether both are readers, or both are permits.
+func shares(a, b driver.Mode) bool {
+	return a.Shared && b.Shared && (a.Permits > 0) == (b.Permits > 0)
 }
 
 // MarkHolders sets Held in a queue that is in order.

@@ -150,11 +150,11 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 		if place >= 0 {
 			ahead = ahead[:place]
 		}
-		blockers, err := turn.Blockers(c.Mode, ahead, func(other *claim) driver.Mode { return other.Mode })
+		blockers := turn.Blockers(c.Mode, ahead, func(other *claim) driver.Mode { return other.Mode })
 		switch {
 		case place >= 0:
-		case err != nil || c.released || len(blockers) > 0 && !wait:
-			return driver.Status{}, err
+		case c.released || len(blockers) > 0 && !wait:
+			return driver.Status{}, nil
 		case c.Room > 0 && c.claimsLocked() >= c.Room:
 			c.crowded = append(c.crowded, c)
 			return driver.Status{}, driver.ErrCapacity
