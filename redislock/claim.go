@@ -3,7 +3,6 @@ package redislock
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync/atomic"
 	"time"
 
@@ -62,10 +61,6 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 		if errors.Is(err, tasks.ErrNotSent) {
 			c.sent.Add(-1)
 			c.unanswered.Add(-1)
-		}
-		var permits int
-		if _, unrelated := fmt.Sscanf(err.Error(), "PERMITS %d", &permits); unrelated == nil {
-			err = turn.Disagreement(c.mode.Permits, permits)
 		}
 		return driver.Status{}, err
 	}

@@ -3,7 +3,6 @@
 package turn
 
 import (
-	"fmt"
 	"strconv"
 	"strings"
 
@@ -67,14 +66,4 @@ func MarkHolders(queue []driver.Claimant) {
 	for i := 0; i < len(queue) && Follows(queue[0].Mode, queue[i].Mode, i); i++ {
 		queue[i].Held = true
 	}
-}
-
-// A DisagreementError says that a semaphore is in use with another number of permits.
-type DisagreementError struct{ own, other int }
-
-// Disagreement returns a [DisagreementError].
-func Disagreement(own, other int) error { return DisagreementError{own, other} }
-
-func (e DisagreementError) Error() string {
-	return fmt.Sprintf("this semaphore is in use with %d permits, not %d: give every caller the same number, or use a new name to change it", e.other, e.own)
 }

@@ -47,14 +47,18 @@ local function hasSharers()
   return redis.call('EXISTS', sharers) == 1
 end
 
--- Returns whether claim can hold together with the current holders. A shared hold with no sharers in this
--- set belongs to a longer or shorter prefix that spells the same key. Its last sharer would delete the key.
+-- Returns whether claim can hold together with the current holders. Each permit is judged by its own number.
+-- The hold's value keeps the first holder's number, because the last release admits only permits with that one.
 local function fits(holder, claim)
-  if not holder or holder ~= marker(claim) or not hasSharers() then
+  local own = marker(claim)
+  -- A shared hold with no sharers in this set belongs to a longer or shorter prefix that spells the same key.
+  if not own or not isShared(holder) or not hasSharers() then
     return not holder
   end
-  local permits = tonumber(holder:sub(5))
-  return not permits or redis.call('ZCARD', sharers) < permits
+  if own == 'dl1s' or holder == 'dl1s' then
+    return own == holder
+  end
+  return redis.call('ZCARD', sharers) < tonumber(own:sub(5))
 end
 
 -- Lets a shared claim, which must fit, hold for life milliseconds. Returns the hold's value.

@@ -29,7 +29,6 @@ end
 
 -- Returns a positive number for a hold: its sequence, or 1 if it is shared. A negative number is
 -- the milliseconds after which a waiter should try again, and 0 means that the lock is taken.
--- The text "PERMITS n" means that the holders of a semaphore use another number of permits.
 local function try(wait)
   if redis.call('EXISTS', hold, queue, tombstone) == 0 and not wasEvicted(hold) then
     return grant(false)
@@ -44,10 +43,6 @@ local function try(wait)
   holder, first = handOver(holder)
   if holds(holder) or not first and fits(holder, value) then
     return grant(holder)
-  end
-  local own = marker(value)
-  if own and isShared(holder) and holder ~= own and #holder > 4 and #own > 4 then
-    return 'PERMITS ' .. holder:sub(5)
   end
   if not wait then
     return 0
