@@ -1,11 +1,13 @@
 package all_test
 
 import (
+	"cmp"
 	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"testing"
 
@@ -70,12 +72,25 @@ func TestCodeInDocsRuns(t *testing.T) {
 	}
 }
 
+// anchors returns the fragments by which a link can name the headings of a page.
+func anchors(page string) (fragments []string) {
+	for _, heading := range regexp.MustCompile(`(?m)^#+ (.*)$`).FindAllStringSubmatch(strings.ToLower(page), -1) {
+		words := regexp.MustCompile(`[^\w -]`).ReplaceAllString(heading[1], "")
+		fragments = append(fragments, strings.ReplaceAll(words, " ", "-"))
+	}
+	return fragments
+}
+
 func TestDocsThatAreNamedExist(t *testing.T) {
-	for path, text := range filesEndingIn(t, ".md") {
+	pages := filesEndingIn(t, ".md")
+	for path, text := range pages {
 		text = regexp.MustCompile("(?s)```.*?```").ReplaceAllString(text, "")
-		for _, link := range regexp.MustCompile(`\]\(([^):#]+)[)#]`).FindAllStringSubmatch(text, -1) {
-			if _, err := os.Stat(filepath.Join(filepath.Dir(path), link[1])); err != nil {
+		for _, link := range regexp.MustCompile(`\]\(([^):#]*)#?([^):]*)\)`).FindAllStringSubmatch(text, -1) {
+			target := filepath.Join(filepath.Dir(path), cmp.Or(link[1], filepath.Base(path)))
+			if _, err := os.Stat(target); err != nil {
 				t.Errorf("%s: %v", path, err)
+			} else if link[2] != "" && !slices.Contains(anchors(pages[target]), link[2]) {
+				t.Errorf("%s: no heading for %s#%s", path, link[1], link[2])
 			}
 		}
 	}

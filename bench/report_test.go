@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -12,7 +13,7 @@ import (
 	"github.com/distlock/distlock/internal/testkit/locktest"
 )
 
-const page, chart = "../docs/benchmarks.md", "../docs/performance.svg"
+const readme, page, chart = "../README.md", "../docs/benchmarks.md", "../docs/performance.svg"
 
 // rounded keeps two significant digits, which is all that these measurements have.
 func rounded(value float64) string {
@@ -51,36 +52,54 @@ func (s series) sharesText() string {
 	return fmt.Sprintf("%.0f%%", 100*median(s, func(x sample) float64 { return x.unevenness }))
 }
 
-func speedTable(results []result) string {
-	var table strings.Builder
-	table.WriteString("| Workload | Ratio (range) | Fastest peer | Cycles/s | Wait p50, p99 | Requests a cycle | Shares within | Ratio to the bare lock |\n|---|---|---|---|---|---|---|---|\n")
-	for _, r := range results {
-		if r.floor.samples != nil {
-			fmt.Fprintf(&table, "| **%s** | | *%s* | *%s* | | | | |\n", r.store, r.floor.name, grouped(r.floor.perSecond()))
-		}
-		shares, bare := "", ""
-		if r.bare.samples != nil {
-			bare = rounded(r.ours.perSecond()/r.bare.perSecond()) + "× " + r.bare.name
-		}
-		if r.workload.clients > 1 {
-			shares = r.ours.sharesText() + " / " + r.fastest.sharesText()
-		}
-		fmt.Fprintf(&table, "| %s | %s | %s | %s / %s | %s / %s | %s / %s | %s | %s |\n", r.workload.title, r.ratioText(), r.fastest.name,
-			grouped(r.ours.perSecond()), grouped(r.fastest.perSecond()), r.ours.waitText(), r.fastest.waitText(),
-			r.ours.requestsText(), r.fastest.requestsText(), shares, bare)
+// speedTable has a row for each store whose cells are not empty, and a column for each of the workloads.
+func speedTable(results []result, columns []workload, cell func(result) string) string {
+	table := "| Store |"
+	for _, w := range columns {
+		table += " " + w.title + " |"
 	}
-	return table.String()
+	table += "\n" + strings.Repeat("|---", 1+len(columns)) + "|\n"
+	for ofStore := range slices.Chunk(results, len(workloads)) {
+		var cells []string
+		for _, w := range columns {
+			cells = append(cells, cell(ofStore[slices.Index(workloads, w)]))
+		}
+		if cells[0] != "" {
+			table += "| " + ofStore[0].store + " | " + strings.Join(cells, " | ") + " |\n"
+		}
+	}
+	return table
 }
 
-// writeSection replaces what stands between two comments on the page.
-func writeSection(t testing.TB, name, text string) {
+// writeSpeed takes the results of every workload, store by store.
+func writeSpeed(t testing.TB, results []result) {
+	var headline []workload
+	for _, id := range []string{"lone", "names", "turns", "work"} {
+		headline = append(headline, workloads[slices.IndexFunc(workloads, func(w workload) bool { return w.id == id })])
+	}
+	writeSectionOf(t, readme, "headline", speedTable(results, headline, func(r result) string { return rounded(r.ratio) + "×" }))
+	writeSection(t, "speed", speedTable(results, workloads, result.ratioText))
+	writeSection(t, "rates", speedTable(results, headline, func(r result) string { return grouped(r.ours.perSecond()) }))
+	writeSection(t, "bare", speedTable(results, headline, func(r result) string {
+		if r.bare.samples == nil {
+			return ""
+		}
+		return rounded(r.ours.perSecond()/r.bare.perSecond()) + "×"
+	}))
+	writeChart(t, results)
+}
+
+func writeSection(t testing.TB, name, text string) { writeSectionOf(t, page, name, text) }
+
+// writeSectionOf replaces what stands between two comments in a file.
+func writeSectionOf(t testing.TB, path, name, text string) {
 	marker := "<!-- " + name + " -->\n"
-	parts := strings.Split(string(locktest.Succeeds(os.ReadFile(page))(t)), marker)
+	parts := strings.Split(string(locktest.Succeeds(os.ReadFile(path))(t)), marker)
 	if len(parts) != 3 {
-		t.Fatalf("%s must have %q twice", page, marker)
+		t.Fatalf("%s must have %q twice", path, marker)
 	}
 	parts[1] = "\n" + text + "\n"
-	locktest.Must(t, os.WriteFile(page, []byte(strings.Join(parts, marker)), 0o644))
+	locktest.Must(t, os.WriteFile(path, []byte(strings.Join(parts, marker)), 0o644))
 }
 
 // writeChart draws each ratio as a bar from 1×, on a scale of powers, so that a loss is as long as the same gain.

@@ -120,21 +120,22 @@ func BenchmarkScale(b *testing.B) {
 			case "postgres-row", "mysql-row":
 				url, held = strings.Replace(url, "max_conns=64", "max_conns=200", 1), 20
 			}
-			fmt.Fprintf(&text, "%s\n", s.name)
-			measure := func(name string, run func(*testing.B, string, int) string, count int) {
+			measure := func(name string, run func(*testing.B, string, int) string, count int, onPage bool) {
 				b.Run(fmt.Sprint(name, "-", count), func(b *testing.B) {
 					line := run(b, url, count)
 					fmt.Printf("%s, %s\n", s.name, line)
-					fmt.Fprintf(&text, "  %s\n", line)
+					if onPage {
+						fmt.Fprintf(&text, "%s, %s\n", s.name, line)
+					}
 					lines++
 					b.ReportMetric(0, "ns/op")
 				})
 			}
 			for _, times := range []int{1, 10} {
-				measure("waiters", waiters, 10000*times)
+				measure("waiters", waiters, 10000*times, times == 10 && s.name == stores[0].name) // the core queues them, on any store
 			}
 			for _, times := range []int{1, 10} {
-				measure("held", holders, held*times)
+				measure("held", holders, held*times, times == 10)
 			}
 		})
 	}

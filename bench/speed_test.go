@@ -15,7 +15,7 @@ import (
 var (
 	rounds = flag.Int("rounds", 5, "rounds of each contender on each workload")
 	span   = flag.Duration("span", 700*time.Millisecond, "the length of a round")
-	update = flag.Bool("update", false, "rewrite the figures in docs/benchmarks.md")
+	update = flag.Bool("update", false, "rewrite the figures in docs/benchmarks.md and the README")
 	alone  = flag.Bool("alone", false, "leave the peers out, for a profile")
 )
 
@@ -105,8 +105,7 @@ func BenchmarkSpeed(b *testing.B) {
 		})
 	}
 	if *update && len(results) == len(stores)*len(workloads) && !b.Failed() {
-		writeSection(b, "speed", speedTable(results))
-		writeChart(b, results)
+		writeSpeed(b, results)
 	}
 }
 
