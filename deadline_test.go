@@ -40,11 +40,13 @@ func (s silentStore) Info() driver.Info {
 	return driver.Info{TTL: ttl, Inspector: s, Results: s, Guarantees: driver.Guarantees{Inspection: true, ResultBytes: 1}}
 }
 
-func (s silentStore) NewClaim(driver.Request) (driver.Claim, error)    { return s, nil }
-func (silentStore) Release(context.Context) error                      { return nil }
-func (silentStore) Close(context.Context) error                        { return nil }
-func (silentStore) Sweep(context.Context) (time.Duration, error)       { return 0, nil }
-func (silentStore) Load(ctx context.Context, _ string) ([]byte, error) { return nil, timeOut(ctx) }
+func (s silentStore) NewClaim(driver.Request) (driver.Claim, error) { return s, nil }
+func (silentStore) Release(context.Context) error                   { return nil }
+func (silentStore) Close(context.Context) error                     { return nil }
+func (silentStore) Sweep(context.Context) (time.Duration, error)    { return 0, nil }
+func (silentStore) Load(ctx context.Context, _ string) (driver.Result, error) {
+	return driver.Result{}, timeOut(ctx)
+}
 
 func (silentStore) Try(ctx context.Context, _ bool) (driver.Status, error) {
 	return driver.Status{}, timeOut(ctx)
@@ -61,7 +63,7 @@ func (silentStore) List(ctx context.Context, _ string) iter.Seq2[driver.Line, er
 func TestSocketThatTimesOutBeforeTheContextGivesBothCauses(t *testing.T) {
 	for name, call := range map[string]func(context.Context, *distlock.Locker) error{
 		"Open": func(ctx context.Context, _ *distlock.Locker) error {
-			_, err := distlock.New(ctx, func(ctx context.Context, _ driver.Config) (driver.Driver, error) { return nil, timeOut(ctx) })
+			_, err := distlock.New(ctx, locktest.Opener(func(ctx context.Context, _ driver.Config) (driver.Driver, error) { return nil, timeOut(ctx) }))
 			return err
 		},
 		"Lock": func(ctx context.Context, locker *distlock.Locker) error {
@@ -84,9 +86,9 @@ func TestSocketThatTimesOutBeforeTheContextGivesBothCauses(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				locker := locktest.Succeeds(distlock.New(t.Context(), func(context.Context, driver.Config) (driver.Driver, error) {
+				locker := locktest.Succeeds(distlock.New(t.Context(), locktest.Opener(func(context.Context, driver.Config) (driver.Driver, error) {
 					return silentStore{}, nil
-				}))(t)
+				})))(t)
 				defer func() { locktest.Must(t, locker.Close()) }()
 				ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
 				defer cancel()

@@ -22,20 +22,28 @@ func (d mistakenDriver) Info() driver.Info { return d.info }
 func (mistakenDriver) Renew(context.Context, []driver.Claim) []driver.Renewal { return nil }
 
 func openMistaken(t *testing.T, info driver.Info, options ...distlock.Option) (*distlock.Locker, error) {
-	return distlock.New(t.Context(), func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+	return distlock.New(t.Context(), locktest.Opener(func(ctx context.Context, config driver.Config) (driver.Driver, error) {
 		store := newSimulation()
 		sound, err := store.Connector(store.Link)(ctx, config)
 		return mistakenDriver{sound, info}, err
-	}, options...)
+	}), options...)
 }
 
 func TestInfoThatContradictsItsGuaranteesIsRefused(t *testing.T) {
 	for want, guarantees := range map[string]driver.Guarantees{
-		"no Results": {ResultBytes: 1}, "no Inspector": {Inspection: true}, "TTL of 0s": {Expiry: true},
+		"no Results": {ResultBytes: 1}, "TTL of 0s": {Expiry: true},
 	} {
 		if _, err := openMistaken(t, driver.Info{Guarantees: guarantees}); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("got %v, want %q", err, want)
 		}
+	}
+}
+
+func TestInspectionFollowsTheInspector(t *testing.T) {
+	for _, info := range []driver.Info{{Guarantees: driver.Guarantees{Inspection: true}}, {Inspector: silentStore{}}} {
+		locker := locktest.Succeeds(openMistaken(t, info))(t)
+		equal(t, "inspection", locker.Guarantees().Inspection, info.Inspector != nil)
+		must(t, locker.Close())
 	}
 }
 

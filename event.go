@@ -3,8 +3,6 @@ package distlock
 import (
 	"context"
 	"time"
-
-	"github.com/distlock/distlock/driver"
 )
 
 // An EventKind says what happened to one attempt to take one name.
@@ -48,22 +46,9 @@ type Event struct {
 // is called from many goroutines, and should be quick. Close waits for it, so it
 // must not wait for Close. Several hooks run in turn.
 func WithHook(hook func(context.Context, Event)) Option {
-	return func(config *driver.Config) {
+	return func(config *lockerConfig) {
 		if hook != nil {
-			config.Settings = append(config.Settings, hookSetting(hook))
+			config.hooks = append(config.hooks, hook)
 		}
 	}
-}
-
-type hookSetting func(context.Context, Event)
-
-func (hookSetting) Backend() string { return "distlock" }
-
-func hooksIn(config driver.Config) (hooks []hookSetting) {
-	for _, setting := range config.Settings {
-		if hook, ok := setting.(hookSetting); ok {
-			hooks = append(hooks, hook)
-		}
-	}
-	return hooks
 }

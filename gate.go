@@ -15,8 +15,8 @@ const (
 	newAttempt
 )
 
-// inFlightLimits says, for each priority, how many requests of any priority may be in flight before one must wait.
-var inFlightLimits = [...]int{releasing: 512, newAttempt: 256}
+// defaultInFlight is how many requests may be in flight before a new attempt must wait. A release waits at twice as many.
+const defaultInFlight = 256
 
 // A gate bounds a Locker's requests in flight, so that its own waiters cannot cost it a
 // lease. Renewals do not pass through the gate, so they go first, and never find a long queue
@@ -24,14 +24,19 @@ var inFlightLimits = [...]int{releasing: 512, newAttempt: 256}
 type gate struct {
 	mu       sync.Mutex // guards the fields below
 	inFlight int
-	waiting  [len(inFlightLimits)]list.List // of chan struct{}, closed when the request may go
+	limits   [newAttempt + 1]int       // by priority
+	waiting  [newAttempt + 1]list.List // of chan struct{}, closed when the request may go
 }
 
 // enter returns nil once the request may be sent, and the caller must then call leave.
 func (g *gate) enter(ctx context.Context, l *Locker, p priority) error {
-	store := l.conn.Current()
+	limit := defaultInFlight
+	if store := l.conn.Current(); store != nil {
+		limit = cmp.Or(store.MaxInFlight, limit)
+	}
 	g.mu.Lock()
-	if g.inFlight < inFlightLimits[p] || store != nil && store.Sharded {
+	g.limits = [...]int{releasing: 2 * limit, newAttempt: limit}
+	if g.inFlight < g.limits[p] {
 		g.inFlight++
 		g.mu.Unlock()
 		return nil
@@ -70,7 +75,7 @@ func (g *gate) leave() {
 func (g *gate) leaveLocked() {
 	g.inFlight--
 	for p := range g.waiting {
-		if next := g.waiting[p].Front(); next != nil && g.inFlight < inFlightLimits[p] {
+		if next := g.waiting[p].Front(); next != nil && g.inFlight < g.limits[p] {
 			g.inFlight++
 			close(g.waiting[p].Remove(next).(chan struct{}))
 		}

@@ -242,7 +242,7 @@ func (lease *Lease) unlock(ctx context.Context, timeout time.Duration) error {
 	mine := lease.unlockLocked(now)
 	stale, handedOff := lease.err, c.lease != lease
 	l.mu.Unlock()
-	if first && l.hooks != nil {
+	if first && l.config.hooks != nil {
 		defer func() { lease.report(EventReleased, now.Sub(lease.began), stale) }()
 	}
 	if handedOff {
@@ -316,14 +316,14 @@ func outliveUnlock(ctx context.Context, wasLive bool) (context.Context, context.
 
 // report runs the hooks.
 func (lease *Lease) report(kind EventKind, duration time.Duration, err error) {
-	if lease.mutex.locker.hooks != nil {
+	if lease.mutex.locker.config.hooks != nil {
 		lease.runHooks(lease.event(kind, duration, err))
 	}
 }
 
 // reportLocked runs the hooks in the background, because a hook that blocks must not stall the Locker.
 func (lease *Lease) reportLocked(kind EventKind, duration time.Duration, err error) {
-	if l := lease.mutex.locker; l.hooks != nil && l.life.Err() == nil {
+	if l := lease.mutex.locker; l.config.hooks != nil && l.life.Err() == nil {
 		event := lease.event(kind, duration, err)
 		l.goroutines.Go(func() { lease.runHooks(event) })
 	}
@@ -342,7 +342,7 @@ func (lease *Lease) runHooks(event Event) {
 		return
 	}
 	ctx := context.WithoutCancel(lease.ctx.Context)
-	for _, hook := range lease.mutex.locker.hooks {
+	for _, hook := range lease.mutex.locker.config.hooks {
 		hook(ctx, event)
 	}
 }

@@ -22,8 +22,7 @@ type Locker struct {
 	conn    *lazy.Conn
 	assumed Guarantees // until conn has connected
 	sides   []*Locker  // the old and the new store, if this is a move
-	config  driver.Config
-	hooks   []hookSetting
+	config  lockerConfig
 	epoch   time.Time // times that are kept in atomics are counted from here
 
 	// accepting ends when Shutdown or Close begins, serving when Close stops renewals, and life just before it closes the driver.
@@ -47,12 +46,11 @@ type Locker struct {
 	watches     map[string]*watch
 }
 
-func newLocker(conn *lazy.Conn, assumed Guarantees, config driver.Config) *Locker {
+func newLocker(conn *lazy.Conn, assumed Guarantees, config lockerConfig) *Locker {
 	l := &Locker{
 		conn:    conn,
 		assumed: assumed,
 		config:  config,
-		hooks:   hooksIn(config),
 		epoch:   time.Now(),
 		queues:  map[queueKey]*queue{},
 		claims:  map[*claim]struct{}{},
@@ -63,7 +61,7 @@ func newLocker(conn *lazy.Conn, assumed Guarantees, config driver.Config) *Locke
 	l.accepting, l.endAccepting = context.WithCancel(l.serving)
 	l.closeOnce = sync.OnceValue(l.close)
 	l.scheduler.locker = l
-	l.results = &memo.Store{Conn: conn, Config: config, Serving: l.serving, Life: l.life}
+	l.results = &memo.Store{Conn: conn, Config: config.Config, Serving: l.serving, Life: l.life}
 	return l
 }
 

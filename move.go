@@ -13,9 +13,7 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/failure"
 	"github.com/distlock/distlock/internal/format"
-	"github.com/distlock/distlock/internal/inspectonly"
 	"github.com/distlock/distlock/internal/joint"
-	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/lockurl"
 	"github.com/distlock/distlock/internal/memo"
 )
@@ -41,36 +39,40 @@ func Move(ctx context.Context, from, to *Locker) (*Locker, error) {
 		return nil, openError(errors.New("a move needs two Lockers, each of one store: finish one move before you start the next"))
 	}
 	sides := []*Locker{from, to}
-	l, err := New(ctx, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+	l, err := New(ctx, func(config driver.Config) (*driver.Connector, error) {
 		for i, side := range sides {
 			if !side.Guarantees().Fencing {
 				return nil, fmt.Errorf("%s: %w", sideNames[i], failure.Unsupported("tokens"))
 			}
 		}
-		if config.Offline {
-			return lazy.Offline(joint.KeptByAll(from.Guarantees(), to.Guarantees())), nil
-		}
-		if !inspectonly.Requested(config) {
-			err := checkApart(ctx, sides)
-			// Lease mode and another mode of one SQL server share their queues, and the other mode also takes the server's locks.
-			other := slices.IndexFunc(sides, func(side *Locker) bool { return !side.Guarantees().SurvivesReconnect })
-			if errors.Is(err, errNotApart) && other >= 0 && sides[1-other].Guarantees().SurvivesReconnect {
-				store := sides[other].conn.Current()
-				return oneSide{store.Driver, store.Info}, nil
-			} else if err != nil {
-				return nil, err
-			}
-		}
-		return joint.NewMove(ctx, &joint.Member{Name: sideNames[0], Conn: from.conn}, &joint.Member{Name: sideNames[1], Conn: to.conn}, config,
-			func(ctx context.Context) (bool, error) { return takenInReverse(ctx, sides) })
-	}, func(config *driver.Config) {
+		return &driver.Connector{
+			Guarantees: joint.KeptByAll(from.Guarantees(), to.Guarantees()),
+			Connect:    func(ctx context.Context) (driver.Driver, error) { return connectMove(ctx, sides, config) },
+		}, nil
+	}, func(config *lockerConfig) {
 		*config = from.config
-		config.Offline = from.Driver() == nil || to.Driver() == nil
+		config.lazy = from.Driver() == nil || to.Driver() == nil
 	})
 	if err == nil {
 		l.sides = sides
 	}
 	return l, err
+}
+
+func connectMove(ctx context.Context, sides []*Locker, config driver.Config) (driver.Driver, error) {
+	if !config.InspectOnly {
+		err := checkApart(ctx, sides)
+		// Lease mode and another mode of one SQL server share their queues, and the other mode also takes the server's locks.
+		other := slices.IndexFunc(sides, func(side *Locker) bool { return !side.Guarantees().SurvivesReconnect })
+		if errors.Is(err, errNotApart) && other >= 0 && sides[1-other].Guarantees().SurvivesReconnect {
+			store := sides[other].conn.Current()
+			return oneSide{store.Driver, store.Info}, nil
+		} else if err != nil {
+			return nil, err
+		}
+	}
+	from, to := &joint.Member{Name: sideNames[0], Conn: sides[0].conn}, &joint.Member{Name: sideNames[1], Conn: sides[1].conn}
+	return joint.NewMove(ctx, from, to, config, func(ctx context.Context) (bool, error) { return takenInReverse(ctx, sides) })
 }
 
 // oneSide is the driver of a move that needs only one of its sides. That side's Locker closes it.
@@ -162,11 +164,11 @@ func takenInReverse(ctx context.Context, sides []*Locker) (bool, error) {
 // startLastLevel levels a move's tokens once more. It returns a function that waits for that.
 func (l *Locker) startLastLevel() (wait func()) {
 	var levelling sync.WaitGroup
-	if store := l.conn.Current(); l.sides != nil && store != nil && !inspectonly.Requested(l.config) {
+	if store := l.conn.Current(); l.sides != nil && store != nil && !l.config.InspectOnly {
 		levelling.Go(func() {
 			ctx, cancel := context.WithTimeout(l.life, lastLevelTimeout)
 			defer cancel()
-			if _, err := store.Tokens.Raise(ctx, 0, nil); err != nil {
+			if _, err := store.Tokens.Raise(ctx, 0); err != nil {
 				l.config.Logger.Warn("distlock: closed before the stores' tokens were levelled; run distlock level before the next deploy", "error", err)
 			}
 		})

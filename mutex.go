@@ -108,7 +108,7 @@ func (m *mutex) acquire(ctx context.Context, try, inDo bool) (*Lease, error) {
 
 // take waits for the lock and reports the wait to the hooks. It returns nil once lease is live.
 func (m *mutex) take(ctx context.Context, lease *Lease, try bool) (err error) {
-	if m.locker.hooks != nil {
+	if m.locker.config.hooks != nil {
 		began := time.Now()
 		lease.report(EventWaiting, 0, nil)
 		defer func() {

@@ -88,11 +88,15 @@ func Open(ctx context.Context, url string, options ...Option) (*Locker, error) {
 	if err != nil {
 		return nil, openError(redact(url, err))
 	}
-	return New(ctx, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
-		own := target // an Opener may change its URL, and a lazy Locker calls it again
-		own.Hosts, own.Params = slices.Clone(target.Hosts), maps.Clone(target.Params)
-		store, err := open(ctx, own, config)
-		return store, redact(url, err)
+	return New(ctx, func(config driver.Config) (*driver.Connector, error) {
+		connector, err := open(target, config)
+		if err != nil {
+			return nil, redact(url, err)
+		}
+		return &driver.Connector{Guarantees: connector.Guarantees, Connect: func(ctx context.Context) (driver.Driver, error) {
+			store, err := connector.Connect(ctx)
+			return store, redact(url, err)
+		}}, nil
 	}, append(fromURL, options...)...)
 }
 
@@ -122,38 +126,35 @@ func takeOptions(target driver.URL) (options []Option, err error) {
 	return options, err
 }
 
-// New is [Open] for a backend's own constructor, which has a client instead of a URL.
-func New(ctx context.Context, connect driver.Connector, options ...Option) (*Locker, error) {
+// New is [Open] for a backend's own constructor, which has a client instead of a URL. Like a [driver.Opener], open does no I/O.
+func New(ctx context.Context, open func(driver.Config) (*driver.Connector, error), options ...Option) (*Locker, error) {
 	config, err := newConfig(options)
 	if err = cmp.Or(err, ctx.Err()); err != nil {
 		return nil, openError(err)
 	}
-	store, err := connectWithin(ctx, connect, config)
-	if !config.Offline {
-		if err != nil {
-			return nil, openError(err)
-		}
-		return newLocker(lazy.Connected(store), store.Guarantees, config), nil
-	}
-
-	var assumed Guarantees
-	if err == nil {
-		assumed, err = store.Guarantees, store.Driver.Close(ctx)
-	}
-	if err != nil && (ctx.Err() != nil || !errors.Is(err, ErrUnavailable)) { // a driver may ignore Offline, and meet an outage
+	connector, err := open(config.Config)
+	if err != nil {
 		return nil, openError(err)
 	}
-	config.Offline = false
-	return newLocker(lazy.New(func(ctx context.Context) (*lazy.Store, error) { return connectWithin(ctx, connect, config) }), assumed, config), nil
+	connect := func(ctx context.Context) (*lazy.Store, error) { return connectWithin(ctx, connector, config.Config) }
+	if config.lazy {
+		return newLocker(lazy.New(connect), connector.Guarantees, config), nil
+	}
+	store, err := connect(ctx)
+	if err != nil {
+		return nil, openError(err)
+	}
+	return newLocker(lazy.Connected(store), store.Guarantees, config), nil
 }
 
-func connectWithin(ctx context.Context, connect driver.Connector, config driver.Config) (*lazy.Store, error) {
+func connectWithin(ctx context.Context, connector *driver.Connector, config driver.Config) (*lazy.Store, error) {
 	bounded, cancel := context.WithTimeout(ctx, lazy.ConnectTimeout)
 	defer cancel()
-	store, err := connect(bounded, config)
+	store, err := connector.Connect(bounded)
 	if err == nil {
 		info := store.Info()
-		if err := checkInfo(info); err != nil && !config.Offline {
+		info.Guarantees.Inspection = info.Inspector != nil
+		if err := checkInfo(info); err != nil {
 			return nil, errors.Join(err, store.Close(bounded))
 		}
 		var guarded *lazy.Store
@@ -178,8 +179,6 @@ func checkInfo(info driver.Info) error {
 	switch {
 	case info.Guarantees.ResultBytes > 0 && info.Results == nil:
 		return errors.New("the driver's Info has Guarantees.ResultBytes, but no Results")
-	case info.Guarantees.Inspection && info.Inspector == nil:
-		return errors.New("the driver's Info has Guarantees.Inspection, but no Inspector")
 	case info.TTL < 0 || info.Guarantees.Expiry && info.TTL == 0:
 		return fmt.Errorf("the driver's Info has a TTL of %v, and holds that expire need a positive one", info.TTL)
 	}

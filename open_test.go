@@ -18,7 +18,7 @@ type configError struct{ driver.Config }
 func (configError) Error() string { return "the configuration" }
 
 func init() {
-	distlock.Register("echo", func(_ context.Context, _ driver.URL, config driver.Config) (driver.Driver, error) {
+	distlock.Register("echo", func(_ driver.URL, config driver.Config) (*driver.Connector, error) {
 		return nil, configError{config}
 	})
 }
@@ -58,9 +58,9 @@ func TestOpenExplains(t *testing.T) {
 func TestOpenGivesUpOnASilentStore(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		silent := func(ctx context.Context, _ driver.Config) (driver.Driver, error) { <-ctx.Done(); return nil, ctx.Err() }
-		_, err := distlock.New(t.Context(), silent)
+		_, err := distlock.New(t.Context(), locktest.Opener(silent))
 		expect(t, err, distlock.ErrUnavailable, context.DeadlineExceeded)
-		_, err = distlock.New(locktest.Within(t, time.Second), silent)
+		_, err = distlock.New(locktest.Within(t, time.Second), locktest.Opener(silent))
 		expect(t, err, distlock.ErrUnavailable)
 		expect(t, err, context.DeadlineExceeded)
 	})

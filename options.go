@@ -1,6 +1,7 @@
 package distlock
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"log/slog"
@@ -21,57 +22,71 @@ const (
 )
 
 // An Option configures a [Locker]. It overrides the URL's parameter of the same meaning.
-type Option func(*driver.Config)
+type Option func(*lockerConfig)
+
+// A lockerConfig is what the driver is told, and what only the core needs.
+type lockerConfig struct {
+	driver.Config
+	lazy  bool
+	hooks []func(context.Context, Event)
+}
 
 // WithTTL sets how long a lock outlives a holder that has crashed or is cut
 // off: 100 ms to 24 h, and 30 s by default. It does not limit a healthy holder.
 func WithTTL(ttl time.Duration) Option {
-	return func(config *driver.Config) { config.TTL = ttl }
+	return func(config *lockerConfig) { config.TTL = ttl }
 }
 
 // WithPrefix sets these locks apart from other data in the store; the default
 // is "distlock". An empty prefix puts names in as they are, for sharing locks
 // with other libraries.
 func WithPrefix(prefix string) Option {
-	return func(config *driver.Config) { config.Prefix = prefix }
+	return func(config *lockerConfig) { config.Prefix = prefix }
 }
 
 // WithLockDelay sets the grace period, like lock_delay in the URL. By default, a store that may have
 // lost holds grants nothing for the longest TTL in use. A positive delay, which must cover the TTL, is
 // the least that it waits, and also applies to a store that looks new. 0 turns the grace period off.
 func WithLockDelay(delay time.Duration) Option {
-	return func(config *driver.Config) { config.LockDelay, config.NoGracePeriod = delay, delay == 0 }
+	return func(config *lockerConfig) { config.LockDelay, config.NoGracePeriod = delay, delay == 0 }
 }
 
 // WithOwner labels this Locker's locks for whoever looks into the store. The
 // default is the host and the process id. It has no bearing on who may unlock.
 func WithOwner(label string) Option {
-	return func(config *driver.Config) { config.Owner.Label = label }
+	return func(config *lockerConfig) { config.Owner.Label = label }
 }
 
 // WithLazyConnect lets [Open] succeed while the store is down, like connect=lazy
 // in the URL. Open then only checks the URL and the options. The first call that
 // needs the store connects, and reports any error that Open would have.
 func WithLazyConnect() Option {
-	return func(config *driver.Config) { config.Offline = true }
+	return func(config *lockerConfig) { config.lazy = true }
 }
 
 // WithLogger receives warnings, including those about lost locks. Without it nothing is printed.
 func WithLogger(logger *slog.Logger) Option {
-	return func(config *driver.Config) { config.Logger = logger }
+	return func(config *lockerConfig) { config.Logger = logger }
 }
 
-func newConfig(options []Option) (driver.Config, error) {
+// WithSetting is for those who write a backend, and makes an option of its own. The backend gets
+// the change by calling [driver.Apply] on its settings, of type T. If T is [driver.Config], the core applies it.
+func WithSetting[T any](change func(*T)) Option {
+	return func(config *lockerConfig) { config.Settings = append(config.Settings, change) }
+}
+
+func newConfig(options []Option) (lockerConfig, error) {
 	host, _ := os.Hostname() // only a label: an empty one will do
-	config := driver.Config{
+	config := lockerConfig{Config: driver.Config{
 		TTL:    defaultTTL,
 		Prefix: defaultPrefix,
 		Owner:  driver.Owner{Label: fmt.Sprintf("%s:%d", host, os.Getpid()), Host: host, PID: os.Getpid()},
 		Dial:   new(net.Dialer).DialContext,
-	}
+	}}
 	for _, option := range options {
 		option(&config)
 	}
+	driver.Apply(config.Config, &config.Config)
 	if config.Logger == nil {
 		config.Logger = slog.New(slog.DiscardHandler)
 	}

@@ -13,7 +13,6 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/simstore"
 	"github.com/distlock/distlock/once"
@@ -24,17 +23,16 @@ func TestLazyLockerConnectsOnFirstUse(t *testing.T) {
 		store, attempts := newSimulation(), new(atomic.Int32)
 		var failure atomic.Pointer[error]
 		failure.Store(&driver.ErrUnavailable)
-		locker := locktest.Succeeds(distlock.New(t.Context(), func(ctx context.Context, config driver.Config) (driver.Driver, error) {
-			if config.Offline {
-				return lazy.Offline(driver.Guarantees{Readers: true}), nil
-			} else if attempts.Add(1); *failure.Load() != nil {
+		locker := locktest.Succeeds(distlock.New(t.Context(), locktest.Opener(func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+			attempts.Add(1)
+			if *failure.Load() != nil {
 				return nil, *failure.Load()
 			}
 			return store.Connector(store.Link)(ctx, config)
-		}, distlock.WithLazyConnect()))(t)
+		}), distlock.WithLazyConnect()))(t)
 		defer func() { must(t, locker.Close()) }()
 		equal(t, "attempts", attempts.Load(), 0)
-		equal(t, "guarantees", locker.Guarantees(), driver.Guarantees{Readers: true})
+		equal(t, "guarantees", locker.Guarantees(), driver.Guarantees{Inspection: true, ResultBytes: 1})
 
 		expect(t, locker.Ping(t.Context()), distlock.ErrUnavailable)
 		failure.Store(&simstore.ErrDenied)
@@ -58,10 +56,7 @@ func TestLazyLockerConnectsOnFirstUse(t *testing.T) {
 
 func TestShortDeadlineOfALazyLockerReportsTheOutage(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		locker := locktest.New(t, func(_ context.Context, config driver.Config) (driver.Driver, error) {
-			if config.Offline {
-				return lazy.Offline(driver.Guarantees{Inspection: true, ResultBytes: 1}), nil
-			}
+		locker := locktest.New(t, func(context.Context, driver.Config) (driver.Driver, error) {
 			time.Sleep(3 * time.Millisecond)
 			return nil, driver.ErrUnavailable
 		}, distlock.WithLazyConnect())
@@ -86,11 +81,10 @@ func TestLazyLockerRefusesWhatItsStoreTurnsOutToLack(t *testing.T) {
 
 func TestLazyLockerClosesWhileItConnects(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		// This driver ignores Offline, as one written for the first release does.
-		locker := locktest.Succeeds(distlock.New(t.Context(), func(ctx context.Context, _ driver.Config) (driver.Driver, error) {
+		locker := locktest.Succeeds(distlock.New(t.Context(), locktest.Opener(func(ctx context.Context, _ driver.Config) (driver.Driver, error) {
 			<-ctx.Done()
 			return nil, ctx.Err()
-		}, distlock.WithLazyConnect()))(t)
+		}), distlock.WithLazyConnect()))(t)
 		waiter, began := queue(t.Context(), locker, "job"), time.Now()
 		must(t, locker.Close())
 		expect(t, (<-waiter).Err, distlock.ErrClosed)

@@ -34,7 +34,7 @@ func (l *Locker) RaiseTokens(ctx context.Context, above int64) error {
 		if most := cmp.Or(store.MaxSequence, maxSequence) / 16 * 15 * tokensPerHold; above < 0 || above > most {
 			return fmt.Errorf("this store cannot count from there: give a number from 0 to %d", most)
 		}
-		_, err := store.Tokens.Raise(ctx, above/tokensPerHold, nil)
+		_, err := store.Tokens.Raise(ctx, above/tokensPerHold)
 		return err
 	})
 	if err != nil {

@@ -88,14 +88,14 @@ func openAndShow(t *testing.T, url, allowed string) string {
 	log := locktest.Succeeds(os.Create(path))(t)
 	defer func() { _ = log.Close() }()
 	logger := slog.New(slog.NewTextHandler(log, &slog.HandlerOptions{Level: slog.LevelDebug}))
-	locker, err := distlock.Open(locktest.Within(t, time.Second), url, distlock.WithLogger(logger), func(config *driver.Config) {
+	locker, err := distlock.Open(locktest.Within(t, time.Second), url, distlock.WithLogger(logger), distlock.WithSetting(func(config *driver.Config) {
 		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
 			if address != allowed {
 				return nil, &net.OpError{Op: "dial", Net: network, Err: errors.New("no route to " + address)}
 			}
 			return new(net.Dialer).DialContext(ctx, network, address)
 		}
-	})
+	}))
 	if err == nil {
 		_ = locker.Close()
 	}

@@ -68,7 +68,7 @@ func waiters(b *testing.B, url string, count int) string {
 func holders(b *testing.B, url string, count int) string {
 	var conns locktest.Conns
 	goroutines := runtime.NumGoroutine()
-	locker := locktest.Open(b, url, distlock.WithTTL(scaleTTL), conns.Option)
+	locker := locktest.Open(b, url, distlock.WithTTL(scaleTTL), distlock.WithSetting(conns.Option))
 	leases := make([]*distlock.Lease, count)
 	inParallel := func(step func(i int) error) time.Duration {
 		began := time.Now()

@@ -114,7 +114,7 @@ func RunAdapted(t *testing.T, harness Harness) {
 
 func runStages(t *testing.T, harness Harness, stages [][]property, via adapter) {
 	t.Helper()
-	locker, err := distlock.Open(t.Context(), harness.URL, distlock.WithTTL(harness.TTL), grace.KnownNew)
+	locker, err := distlock.Open(t.Context(), harness.URL, distlock.WithTTL(harness.TTL), distlock.WithSetting(grace.KnownNew))
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -64,8 +64,8 @@ func (f *fixture) open(options ...distlock.Option) client {
 	opening <- struct{}{}
 	defer func() { <-opening }()
 	locker, err := distlock.Open(f.Context(), f.URL, append([]distlock.Option{
-		distlock.WithTTL(longTTL), distlock.WithPrefix(f.prefix), grace.KnownNew,
-		func(config *driver.Config) { config.Dial = link.Dial },
+		distlock.WithTTL(longTTL), distlock.WithPrefix(f.prefix), distlock.WithSetting(grace.KnownNew),
+		distlock.WithSetting(func(config *driver.Config) { config.Dial = link.Dial }),
 	}, options...)...)
 	f.must(err)
 	f.Cleanup(func() {

@@ -81,24 +81,21 @@ var results = property{"Results", []check{
 		}
 	}},
 	{"OlderTokenDoesNotOverwrite", hasResults, func(f *fixture) {
-		info := f.open().Driver().Info()
-		store := info.Results
+		store := f.open().Driver().Info().Results
 		const token = 1<<62 + 100 // as a float64 it equals its neighbours
 		for _, step := range []struct {
 			token         int64
 			offered, want string
 		}{{token, "first", "first"}, {token - 1, "older", "first"}, {999, "shorter", "first"}, {token + 1, "newer", "newer"}} {
 			f.must(store.Save(f.Context(), driver.Result{Key: name, Value: []byte(step.offered), Token: step.token, Keep: time.Hour}))
-			if got, err := store.Load(f.Context(), name); err != nil || string(got) != step.want {
-				f.Fatalf("after %q the result is %q, %v", step.offered, got, err)
+			if got, err := store.Load(f.Context(), name); err != nil || string(got.Value) != step.want {
+				f.Fatalf("after %q the result is %q, %v", step.offered, got.Value, err)
 			}
 		}
-		if info.Tokens == nil {
-			return
-		}
-		for key, want := range map[string]driver.Result{name: {Value: []byte("newer"), Token: token + 1}, "other": {}} {
-			if got, err := info.Tokens.LoadResult(f.Context(), key); err != nil || !bytes.Equal(got.Value, want.Value) || got.Token != want.Token {
-				f.Fatalf("LoadResult of %s gives %+v, %v", key, got, err)
+		for _, step := range []struct{ deleted, want int64 }{{token, token + 1}, {token + 1, 0}, {token + 1, 0}} {
+			f.must(store.Delete(f.Context(), name, step.deleted))
+			if got, err := store.Load(f.Context(), name); err != nil || got.Token != step.want || (got.Value == nil) != (step.want == 0) {
+				f.Fatalf("after a Delete with the token %d the result is %+v, %v", step.deleted, got, err)
 			}
 		}
 	}},

@@ -8,13 +8,18 @@ import (
 	"time"
 )
 
-// A Connector makes a driver and proves that the store answers. Its errors say
-// what to do, and wrap [ErrUnavailable] if the store did not answer. ctx bounds
-// this call only.
-type Connector func(ctx context.Context, config Config) (Driver, error)
+// An Opener checks a URL and the configuration, with no I/O. It refuses parameters that it does not know.
+type Opener func(target URL, config Config) (*Connector, error)
 
-// An Opener is a [Connector] for a URL. It refuses parameters that it does not know.
-type Opener func(ctx context.Context, target URL, config Config) (Driver, error)
+// A Connector knows how to reach one store. It holds nothing that must be closed.
+type Connector struct {
+	// Guarantees is what the backend keeps on any server. A lazy Locker reports it until it has connected.
+	Guarantees Guarantees
+	// Connect makes a driver and proves that the store answers. Its errors say what to do, and
+	// wrap [ErrUnavailable] if the store did not answer. ctx bounds this call only.
+	// A lazy Locker calls it again after each failure.
+	Connect func(ctx context.Context) (Driver, error)
+}
 
 // Config is a Locker's configuration, checked and with the defaults filled in.
 type Config struct {
@@ -35,18 +40,19 @@ type Config struct {
 	// Dial must make every connection that an Opener's driver makes. The
 	// conformance suite injects its faults there.
 	Dial func(ctx context.Context, network, address string) (net.Conn, error)
-	// Offline asks a Connector only to check its URL and settings, with no I/O. The
-	// core reads the Guarantees of the driver that it returns, which must hold on any
-	// server, and closes it. A Connector may ignore this and connect as usual.
-	Offline bool
-	// Settings holds backends' own options. A driver ignores those of others.
-	Settings []Setting
+	// InspectOnly says that the Locker will take no locks, so that connecting should create nothing in the store.
+	InspectOnly bool
+	// Settings holds the functions given to distlock.WithSetting. [Apply] runs them.
+	Settings []any
 }
 
-// A Setting is an option that only one backend understands.
-type Setting interface {
-	// Backend names the package that defines it.
-	Backend() string
+// Apply changes a backend's own settings by each function that distlock.WithSetting was given for their type.
+func Apply[T any](config Config, settings *T) {
+	for _, setting := range config.Settings {
+		if change, ours := setting.(func(*T)); ours {
+			change(settings)
+		}
+	}
 }
 
 // Owner tells an operator who is behind a claim.

@@ -142,7 +142,7 @@ type Info struct {
 	Guarantees Guarantees
 	// Results must be set if Guarantees.ResultBytes is positive.
 	Results Results
-	// Inspector must be set if Guarantees.Inspection is.
+	// Inspector is nil if locks cannot be inspected. The core sets Guarantees.Inspection by it.
 	Inspector Inspector
 	// Tokens is nil if the store's tokens cannot be raised. It then cannot take part in a move.
 	Tokens Tokens
@@ -150,9 +150,9 @@ type Info struct {
 	Markers Markers
 	// MaxSequence, unless it is 0, is the number at which the store can count no further.
 	MaxSequence int64
-	// Sharded says that requests go to independent servers, and that the driver bounds
-	// those in flight to each. The core then sets no bound, which one hung server could use up.
-	Sharded bool
+	// MaxInFlight, unless it is 0, replaces the core's bound of 256 on the calls of Try that run at once. A driver
+	// of independent servers lifts it, since one hung server could use it up, and bounds the calls to each itself.
+	MaxInFlight int
 }
 
 // Guarantees says which parts of the contract a backend keeps. Every backend

@@ -41,9 +41,9 @@ func TestClientsOfOtherKindsShareLocksAndResults(t *testing.T) {
 			locktest.Refused(t, other, "job")
 
 			results := own.Driver().Info().Results
-			before := locktest.Succeeds(results.Load(ctx, "done"))(t)
+			before := locktest.Succeeds(results.Load(ctx, "done"))(t).Value
 			locktest.Must(t, other.Driver().Info().Results.Save(ctx, driver.Result{Key: "done", Value: []byte("value"), Token: 1, Keep: time.Hour}))
-			if after := locktest.Succeeds(results.Load(ctx, "done"))(t); before != nil || string(after) != "value" {
+			if after := locktest.Succeeds(results.Load(ctx, "done"))(t).Value; before != nil || string(after) != "value" {
 				t.Errorf("the result was %q before it was saved, and %q after", before, after)
 			}
 		})

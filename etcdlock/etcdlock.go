@@ -11,18 +11,16 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/lazy"
 )
 
 // New returns a Locker on client, which it never closes or reconfigures.
 func New(ctx context.Context, client *clientv3.Client, options ...distlock.Option) (*distlock.Locker, error) {
-	return distlock.New(ctx, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+	return distlock.New(ctx, func(config driver.Config) (*driver.Connector, error) {
 		if client == nil || client.Ctx() == nil || client.KV == nil || client.Lease == nil || client.Watcher == nil {
 			return nil, errors.New("the etcd client is nil or incomplete: make it with clientv3.New, or with NewCtxClient and a KV, a Lease and a Watcher")
 		}
-		if config.Offline {
-			return lazy.Offline(guarantees), nil
-		}
-		return connect(ctx, client, config, func() {}, nil)
+		return &driver.Connector{Guarantees: guarantees, Connect: func(ctx context.Context) (driver.Driver, error) {
+			return connect(ctx, client, config, func() {}, nil)
+		}}, nil
 	}, options...)
 }

@@ -176,8 +176,12 @@ func TestResultThatIsReplacedOrForgottenLeavesNoLease(t *testing.T) {
 		forget           bool
 		wantLeases       int // One is the Locker's.
 	}{{1, 1, false, 2}, {3, 3, false, 2}, {2, 3, false, 2}, {2, 3, true, 2}, {4, 0, true, 1}} {
-		locktest.Must(t, info.Results.Save(ctx, driver.Result{Key: "job", Value: []byte("value"), Token: step.token, Keep: time.Hour, Forget: step.forget}))
-		kept, leases := locktest.Succeeds(info.Tokens.LoadResult(ctx, "job"))(t), locktest.Succeeds(client.Leases(ctx))(t).Leases
+		if step.forget {
+			locktest.Must(t, info.Results.Delete(ctx, "job", step.token))
+		} else {
+			locktest.Must(t, info.Results.Save(ctx, driver.Result{Key: "job", Value: []byte("value"), Token: step.token, Keep: time.Hour}))
+		}
+		kept, leases := locktest.Succeeds(info.Results.Load(ctx, "job"))(t), locktest.Succeeds(client.Leases(ctx))(t).Leases
 		if kept.Token != step.wantToken || (kept.Value == nil) != (step.wantToken == 0) || len(leases) != step.wantLeases {
 			t.Errorf("after %+v there are %+v and %d leases", step, kept, len(leases))
 		}

@@ -65,7 +65,7 @@ func TestRestoreUnderALiveLocker(t *testing.T) {
 	locktest.Lost(t, later, locktest.Timeout)
 	locktest.Refused(t, other, "kept")
 	locktest.Must(t, kept.Unlock(ctx))
-	if value := locktest.Succeeds(results.Load(ctx, "done"))(t); string(value) != "value" {
+	if value := locktest.Succeeds(results.Load(ctx, "done"))(t).Value; string(value) != "value" {
 		t.Errorf("the result is %q", value)
 	}
 }
@@ -183,12 +183,12 @@ func TestLockerFollowsANameAwayFromAMemberWithNoLeader(t *testing.T) {
 	}
 	locktest.Eventually(t, "a Locker that only reads results follows too", func() bool {
 		value, _ := reader.Driver().Info().Results.Load(locktest.Within(t, time.Second), "done")
-		return string(value) == "value"
+		return string(value.Value) == "value"
 	})
 
 	// A name has two addresses, and the one that the Locker dials first is the old member's.
 	var first atomic.Value
-	locktest.Cycle(t, locktest.Open(t, "etcd://etcd.test", func(config *driver.Config) {
+	locktest.Cycle(t, locktest.Open(t, "etcd://etcd.test", distlock.WithSetting(func(config *driver.Config) {
 		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
 			target := next
 			if address != "etcd.test:2379" { // the bare name is dialled once, to see that the port is open
@@ -199,5 +199,5 @@ func TestLockerFollowsANameAwayFromAMemberWithNoLeader(t *testing.T) {
 			}
 			return new(net.Dialer).DialContext(ctx, network, target.Address)
 		}
-	}), "job")
+	})), "job")
 }

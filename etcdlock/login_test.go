@@ -13,7 +13,6 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/etcdlock"
-	"github.com/distlock/distlock/internal/grace"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 	"github.com/distlock/distlock/internal/timing"
@@ -98,7 +97,7 @@ func checkExpiredLogin(t *testing.T, server *testserver.Server, refusesLoginWith
 // openOn returns a Locker on client that is closed with the test.
 func openOn(t *testing.T, client *clientv3.Client, options ...distlock.Option) *distlock.Locker {
 	t.Helper()
-	locker := locktest.Succeeds(etcdlock.New(t.Context(), client, append(options, grace.KnownNew)...))(t)
+	locker := locktest.Succeeds(etcdlock.New(t.Context(), client, append(options, locktest.KnownNew)...))(t)
 	t.Cleanup(func() { _ = locker.Close() })
 	return locker
 }

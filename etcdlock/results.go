@@ -3,7 +3,6 @@ package etcdlock
 import (
 	"context"
 	"encoding/binary"
-	"fmt"
 	"time"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -17,12 +16,7 @@ type results struct{ *store }
 
 func (s results) resultKey(key string) string { return s.reserved + "result:" + format.Escape(key) }
 
-func (s results) Load(ctx context.Context, key string) ([]byte, error) {
-	kept, err := s.LoadResult(ctx, key)
-	return kept.Value, err
-}
-
-func (s results) LoadResult(ctx context.Context, key string) (driver.Result, error) {
+func (s results) Load(ctx context.Context, key string) (driver.Result, error) {
 	found, err := s.client.Get(ctx, s.resultKey(key))
 	if err != nil || len(found.Kvs) == 0 {
 		return driver.Result{}, s.classify(err)
@@ -33,30 +27,41 @@ func (s results) LoadResult(ctx context.Context, key string) (driver.Result, err
 
 // Save attaches the result to a lease that nobody renews.
 func (s results) Save(ctx context.Context, kept driver.Result) error {
-	if kept.Forget {
-		return s.classify(s.replace(ctx, kept, clientv3.OpDelete(s.resultKey(kept.Key), clientv3.WithPrevKV()), clientv3.NoLease))
-	}
-	lease, shared, err := s.resultLeases.take(ctx, s.client, kept)
+	key, seconds := s.resultKey(kept.Key), int64((kept.Keep+time.Second-1)/time.Second)
+	sealed := format.Sealed{Token: kept.Token, Value: kept.Value} // with no Milliseconds, which marks a shared lease
+	shared, err := s.resultLeases.share(ctx, s.client, seconds)
 	if err != nil {
 		return s.classify(err)
 	}
-	sealed, own := format.Sealed{Token: kept.Token, Value: kept.Value}, clientv3.NoLease
-	if !shared {
-		sealed.Milliseconds, own = format.Milliseconds(kept.Keep), lease
+	if shared != clientv3.NoLease {
+		// A shared lease cannot be revoked, so a key that is saved again and again must not leave one behind each time.
+		isNew := clientv3.Compare(clientv3.CreateRevision(key), "=", 0)
+		reply, err := s.client.Txn(ctx).If(isNew).Then(clientv3.OpPut(key, string(sealed.Bytes()), clientv3.WithLease(shared))).Commit()
+		if err == nil && reply.Succeeded || err != nil && !leaseIsGone(err) {
+			return s.classify(err)
+		}
 	}
-	err = s.replace(ctx, kept, clientv3.OpPut(s.resultKey(kept.Key), string(sealed.Bytes()), clientv3.WithLease(lease), clientv3.WithPrevKV()), own)
-	if leaseIsGone(err) && shared {
-		return fmt.Errorf("%w: %w", driver.ErrUnavailable, err) // The core tries again, and within a second that gets a new lease.
-	} else if leaseIsGone(err) {
+	own, err := s.client.Grant(ctx, seconds)
+	if err != nil {
+		return s.classify(err)
+	}
+	sealed.Milliseconds = format.Milliseconds(kept.Keep)
+	err = s.replace(ctx, key, kept.Token, clientv3.OpPut(key, string(sealed.Bytes()), clientv3.WithLease(own.ID), clientv3.WithPrevKV()), own.ID)
+	if leaseIsGone(err) {
 		return nil // The result's time ran out before it was written.
 	}
 	return s.classify(err)
 }
 
+func (s results) Delete(ctx context.Context, key string, token int64) error {
+	key = s.resultKey(key)
+	return s.classify(s.replace(ctx, key, token, clientv3.OpDelete(key, clientv3.WithPrevKV()), clientv3.NoLease))
+}
+
 // replace runs write unless the key has a newer result. It revokes the lease that is then unused: own, or that of the result before.
-func (s results) replace(ctx context.Context, kept driver.Result, write clientv3.Op, own clientv3.LeaseID) error {
+func (s results) replace(ctx context.Context, key string, token int64, write clientv3.Op, own clientv3.LeaseID) error {
 	// A stored value starts with its token, so comparing the bytes compares the tokens.
-	newerIsKept := clientv3.Compare(clientv3.Value(s.resultKey(kept.Key)), ">", string(binary.BigEndian.AppendUint64(nil, uint64(kept.Token)+1)))
+	newerIsKept := clientv3.Compare(clientv3.Value(key), ">", string(binary.BigEndian.AppendUint64(nil, uint64(token)+1)))
 	reply, err := s.client.Txn(ctx).If(newerIsKept).Else(write).Commit()
 	unused := clientv3.NoLease
 	if err == nil && !reply.Succeeded {

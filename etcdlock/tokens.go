@@ -19,9 +19,9 @@ import (
 // set, so a raise stores an offset. From then on the sequence is that offset plus the revision at the
 // grant, which covers the claims that were queued already. A name's sequences rise, because the offset
 // never falls, and one hold's key is deleted after its grant and no later than the next grant.
-type tokens struct{ results }
+type tokens struct{ *store }
 
-func (s tokens) Raise(ctx context.Context, above int64, _ driver.Claim) (int64, error) {
+func (s tokens) Raise(ctx context.Context, above int64) (int64, error) {
 	found, err := s.client.Get(ctx, s.offsetKey)
 	if err != nil {
 		return 0, s.classify(err)
@@ -36,6 +36,11 @@ func (s tokens) Raise(ctx context.Context, above int64, _ driver.Claim) (int64, 
 	value := fmt.Sprintf("%019d", max(above-found.Header.Revision, 0))
 	_, err = s.client.Txn(ctx).If(clientv3.Compare(clientv3.Value(s.offsetKey), ">", value)).Else(clientv3.OpPut(s.offsetKey, value)).Commit()
 	return max(highest, above), s.classify(err)
+}
+
+func (s tokens) RaiseName(ctx context.Context, _ driver.Claim, above int64) error {
+	_, err := s.Raise(ctx, above)
+	return err
 }
 
 // readOffset returns the offset in what a read of its key found, or 0 if it found nothing.

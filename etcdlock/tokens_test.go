@@ -30,7 +30,7 @@ func TestRaiseCoversQueuedClaimsAndSkipsFewNumbers(t *testing.T) {
 			root := enableAuth(t, server, map[string][]string{"distlock": {"distlock/"}, "": {"job0/", "distlock-"}}[setup.prefix]...)
 			url := "etcd://app:" + locktest.Secret + "@" + server.Address + "?lock_delay=0s&prefix=" + setup.prefix // so that Open raises nothing
 			locker, tokens := locktest.Open(t, url), locktest.Open(t, url).Driver().Info().Tokens
-			raise := func(above int64) int64 { return locktest.Succeeds(tokens.Raise(ctx, above, nil))(t) }
+			raise := func(above int64) int64 { return locktest.Succeeds(tokens.Raise(ctx, above))(t) }
 			stored := func() *clientv3.GetResponse { return locktest.Succeeds(root.Get(ctx, setup.offsetKey))(t) }
 
 			var queue []driver.Claim
@@ -91,7 +91,7 @@ func TestTokensRiseAmongRaises(t *testing.T) {
 					above := lease.Token()/64 + i%4*i
 					floor[name] = above * 64
 					mu.Unlock()
-					_, err = locker.Driver().Info().Tokens.Raise(ctx, above, nil)
+					_, err = locker.Driver().Info().Tokens.Raise(ctx, above)
 					if err = errors.Join(err, lease.Unlock(ctx)); err != nil {
 						t.Error(err)
 					}
@@ -150,12 +150,12 @@ func TestDamagedOffsetIsRefused(t *testing.T) {
 func TestLazyConnectChecksOnlyTheURL(t *testing.T) {
 	url := "etcd://" + testserver.UnusedAddress(t) + "?connect=lazy"
 	_ = locktest.OpenFails(t, url+"&cacert=ca.pem", "tls_ca")
-	locker := locktest.Open(t, url, func(config *driver.Config) {
+	locker := locktest.Open(t, url, distlock.WithSetting(func(config *driver.Config) {
 		config.Dial = func(context.Context, string, string) (net.Conn, error) {
 			t.Error("Open dialled")
 			return nil, net.ErrClosed
 		}
-	})
+	}))
 	// Any request on this client would panic.
 	client := clientv3.NewCtxClient(t.Context())
 	client.KV, client.Lease, client.Watcher = struct{ clientv3.KV }{}, struct{ clientv3.Lease }{}, struct{ clientv3.Watcher }{}

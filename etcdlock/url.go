@@ -20,7 +20,6 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/dialer"
-	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/lockurl"
 )
 
@@ -35,14 +34,18 @@ var reconnection = grpc.ConnectParams{
 	MinConnectTimeout: 5 * time.Second,
 }
 
-func open(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
+func open(target driver.URL, config driver.Config) (*driver.Connector, error) {
 	settings, err := readURL(target)
 	if err != nil {
 		return nil, err
 	}
-	if config.Offline {
-		return lazy.Offline(guarantees), nil
-	}
+	return &driver.Connector{Guarantees: guarantees, Connect: func(ctx context.Context) (driver.Driver, error) {
+		return dial(ctx, settings, config)
+	}}, nil
+}
+
+// dial connects through a client of the Locker's own.
+func dial(ctx context.Context, settings clientv3.Config, config driver.Config) (driver.Driver, error) {
 	if err := dialer.Reach(ctx, dialer.WithTLS(config.Dial, settings.TLS), settings.Endpoints); err != nil {
 		return nil, err
 	}

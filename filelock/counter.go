@@ -62,7 +62,7 @@ func (c counter) flushIfAhead(sequence int64) error {
 	return flushDir(filepath.Dir(string(c)))
 }
 
-func (s *store) Raise(ctx context.Context, above int64, _ driver.Claim) (highest int64, err error) {
+func (s *store) Raise(ctx context.Context, above int64) (highest int64, err error) {
 	err = s.mutex.do(ctx, func() (err error) {
 		highest, err = s.counter.update(func(last int64) int64 { return max(last, above) })
 		return err
@@ -71,4 +71,9 @@ func (s *store) Raise(ctx context.Context, above int64, _ driver.Claim) (highest
 		err = s.counter.flushIfAhead(above)
 	}
 	return max(highest, time.Now().UnixMicro()), err // the clock covers a counter that was lost
+}
+
+func (s *store) RaiseName(ctx context.Context, _ driver.Claim, above int64) error {
+	_, err := s.Raise(ctx, above)
+	return err
 }

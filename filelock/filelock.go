@@ -19,7 +19,6 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/format"
-	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/lockurl"
 )
 
@@ -53,16 +52,13 @@ type store struct {
 	metadata   format.MetadataWriter
 }
 
-func open(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
+func open(target driver.URL, config driver.Config) (*driver.Connector, error) {
 	if err := lockurl.RefuseRest(target.Params); err != nil {
 		return nil, err
 	}
 	host := strings.ToLower(strings.Join(target.Hosts, ","))
 	if host != "" && host != "localhost" || target.Path == "" {
 		return nil, errors.New("a file URL needs an absolute directory after three slashes, such as file:///var/lock/myapp")
-	}
-	if config.Offline {
-		return lazy.Offline(guarantees), nil
 	}
 	dir := filepath.FromSlash(target.Path)
 	if filepath.VolumeName(dir[1:]) != "" {
@@ -73,21 +69,26 @@ func open(ctx context.Context, target driver.URL, config driver.Config) (driver.
 		dir: dir, plainNames: config.Prefix == "", ttl: config.TTL, metadata: format.NewMetadataWriter(config.Owner),
 		mutex: dirMutex{path: filepath.Join(dir, mutexFile), local: make(chan struct{}, 1)}, counter: counter(filepath.Join(dir, counterFile)),
 	}
-	if err := os.MkdirAll(dir, 0o777); err != nil {
+	return &driver.Connector{Guarantees: guarantees, Connect: s.connect}, nil
+}
+
+// connect proves that the directory can be written and locked.
+func (s *store) connect(ctx context.Context) (driver.Driver, error) {
+	if err := os.MkdirAll(s.dir, 0o777); err != nil {
 		return nil, dirError(err)
 	}
-	err := s.mutex.do(ctx, func() error {
+	return s, s.mutex.do(ctx, func() error {
 		_, err := s.counter.next()
 		return err
 	})
-	if err != nil {
-		return nil, err
-	}
-	return s, nil
 }
 
 func (s *store) Info() driver.Info {
-	return driver.Info{TTL: s.ttl, Inspector: s, Results: s.results(), Tokens: s, Guarantees: guarantees}
+	info := driver.Info{TTL: s.ttl, Results: s.results(), Tokens: s, Guarantees: guarantees}
+	if !onWindows {
+		info.Inspector = s
+	}
+	return info
 }
 
 // lockFile returns the path of the lock file for name.

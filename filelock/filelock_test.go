@@ -134,11 +134,11 @@ func TestRaiseCoversWaitersAndSkipsNothing(t *testing.T) {
 	locker, other := locktest.Open(t, url), locktest.Open(t, url)
 	tokens, lease := locker.Driver().Info().Tokens, locktest.Lock(t, locker, "job")
 	waiter := locktest.Start(t.Context(), other, "job")
-	if highest := locktest.Succeeds(tokens.Raise(t.Context(), 0, nil))(t); highest < lease.Token()/64 {
+	if highest := locktest.Succeeds(tokens.Raise(t.Context(), 0))(t); highest < lease.Token()/64 {
 		t.Errorf("the highest sequence is %d, after the token %d", highest, lease.Token())
 	}
 	for _, floor := range []int64{above, above, 7, 0} {
-		if highest := locktest.Succeeds(tokens.Raise(t.Context(), floor, nil))(t); highest != above {
+		if highest := locktest.Succeeds(tokens.Raise(t.Context(), floor))(t); highest != above {
 			t.Errorf("after a raise to %d the highest sequence is %d", floor, highest)
 		}
 	}

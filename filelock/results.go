@@ -68,16 +68,7 @@ func retryable(err error) error {
 	return err
 }
 
-func (r results) Load(_ context.Context, key string) ([]byte, error) {
-	kept, err := r.load(key)
-	return kept.Value, err
-}
-
-func (s *store) LoadResult(_ context.Context, key string) (driver.Result, error) {
-	return s.results().load(key)
-}
-
-func (r results) load(key string) (driver.Result, error) {
+func (r results) Load(_ context.Context, key string) (driver.Result, error) {
 	sealed, err := readResult(r.path(key), maxResultFileBytes)
 	if err != nil || timeLeft(sealed) <= 0 {
 		return driver.Result{}, retryable(err)
@@ -109,6 +100,15 @@ func (r results) save(ctx context.Context, kept driver.Result) error {
 		return err
 	}
 	return errors.Join(flushDir(r.dir), flushDir(filepath.Dir(r.dir)))
+}
+
+func (r results) Delete(ctx context.Context, key string, token int64) error {
+	return retryable(r.mutex.do(ctx, func() error {
+		if old, err := readResult(r.path(key), headerBytes); err != nil || old.Value == nil || old.Token > token {
+			return err
+		}
+		return errors.Join(os.Remove(r.path(key)), flushDir(r.dir))
+	}))
 }
 
 func writeDurably(path string, content []byte) error {

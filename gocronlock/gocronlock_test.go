@@ -189,8 +189,8 @@ func TestStoredFormat(t *testing.T) {
 		startJob(t, adapt(t, locker), "another job")
 		for _, want := range []string{"=946684800000000000", ""} {
 			time.Sleep(24*time.Hour - ms)
-			if got, err := locker.Driver().Info().Results.Load(t.Context(), "distlock.gocron:job"); err != nil || string(got) != want {
-				t.Errorf("got %q, %v; want %q", got, err, want)
+			if got, err := locker.Driver().Info().Results.Load(t.Context(), "distlock.gocron:job"); err != nil || string(got.Value) != want {
+				t.Errorf("got %q, %v; want %q", got.Value, err, want)
 			}
 		}
 	})
@@ -240,8 +240,8 @@ func TestStoredHistory(t *testing.T) {
 			time.Sleep(time.Minute)
 		}
 		got, err := locker.Driver().Info().Results.Load(t.Context(), "distlock.starts:job")
-		if want := "=" + strings.Join(starts[9:199], " "); err != nil || string(got) != want {
-			t.Errorf("got %q, %v; want %q", got, err, want)
+		if want := "=" + strings.Join(starts[9:199], " "); err != nil || string(got.Value) != want {
+			t.Errorf("got %q, %v; want %q", got.Value, err, want)
 		}
 	})
 }

@@ -18,17 +18,17 @@ import (
 // New returns a Locker that uses client, and never closes it. If client has
 // several servers, every Locker must list the same ones in the same order.
 func New(ctx context.Context, client *memcache.Client, options ...distlock.Option) (*distlock.Locker, error) {
-	return distlock.New(ctx, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+	return distlock.New(ctx, func(config driver.Config) (*driver.Connector, error) {
 		if client == nil {
 			return nil, errors.New("the Memcached client is nil")
 		}
-		s := &store{client: client}
-		if err := s.start(ctx, config); err != nil {
-			return nil, err
-		}
-		if !config.Offline {
+		return newConnector(config, func(ctx context.Context) (driver.Driver, error) {
+			s := &store{client: client}
+			if err := s.start(ctx, config); err != nil {
+				return nil, err
+			}
 			config.Logger.Info("distlock: evictions cannot be seen through your client, so an evicted lock is free for another holder; " + evictionCure)
-		}
-		return s, nil
+			return s, nil
+		})
 	}, options...)
 }

@@ -189,12 +189,12 @@ func TestServerThatForgetsALockGrantsNoneUntilItsHolderIsTold(t *testing.T) {
 func withSlowCAS(t *testing.T, url string) (*distlock.Locker, *faultnet.Network, *atomic.Bool) {
 	link, slow := locktest.Succeeds(faultnet.New())(t), new(atomic.Bool)
 	t.Cleanup(link.Close)
-	locker := locktest.Open(t, url, func(config *driver.Config) {
+	locker := locktest.Open(t, url, distlock.WithSetting(func(config *driver.Config) {
 		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
 			conn, err := link.Dial(ctx, network, address)
 			return casWatcher{conn, link, slow}, err
 		}
-	})
+	}))
 	return locker, link, slow
 }
 

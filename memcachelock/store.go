@@ -54,16 +54,19 @@ type store struct {
 	tasks           tasks.Group
 }
 
-func (s *store) start(ctx context.Context, config driver.Config) error {
+var guarantees = driver.Guarantees{AcrossProcesses: true, AcrossMachines: true, Expiry: true, SurvivesReconnect: true}
+
+func newConnector(config driver.Config, connect func(context.Context) (driver.Driver, error)) (*driver.Connector, error) {
 	if config.TTL < minTTL {
-		return fmt.Errorf("a TTL of %v cannot be kept, because Memcached's clock may be off by %v: give %v or more", config.TTL, clockError, minTTL)
+		return nil, fmt.Errorf("a TTL of %v cannot be kept, because Memcached's clock may be off by %v: give %v or more", config.TTL, clockError, minTTL)
 	}
+	return &driver.Connector{Guarantees: guarantees, Connect: connect}, nil
+}
+
+func (s *store) start(ctx context.Context, config driver.Config) error {
 	// Allowing for a waiter's poll interval, this is the longest lifetime that frees a dead holder's lock within TTL + 1.5 s.
 	lifetime := (config.TTL + 1250*time.Millisecond).Truncate(time.Second)
 	s.lifetime, s.ttl = int32(lifetime/time.Second), lifetime-clockError
-	if config.Offline {
-		return nil
-	}
 	s.prefix, s.metadata = config.Prefix, format.NewMetadataWriter(config.Owner)
 	if !config.NoGracePeriod {
 		s.markerKey = fitKey(format.Escape(cmp.Or(s.prefix, "distlock")) + ":%marker")
@@ -74,7 +77,7 @@ func (s *store) start(ctx context.Context, config driver.Config) error {
 }
 
 func (s *store) Info() driver.Info {
-	return driver.Info{TTL: s.ttl, Markers: markers{s}, Guarantees: driver.Guarantees{AcrossProcesses: true, AcrossMachines: true, Expiry: true, SurvivesReconnect: true}}
+	return driver.Info{TTL: s.ttl, Markers: markers{s}, Guarantees: guarantees}
 }
 
 func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {

@@ -12,7 +12,6 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/faultnet"
-	"github.com/distlock/distlock/internal/grace"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 	"github.com/distlock/distlock/memcachelock"
@@ -31,11 +30,11 @@ func TestOpenRefusesANameWithSeveralServers(t *testing.T) {
 	servers := []*testserver.Server{testserver.Memcached(t), testserver.Memcached(t)}
 	t.Run("LoadBalancer", func(t *testing.T) {
 		var dials atomic.Int32
-		_, err := distlock.Open(t.Context(), urlOf(servers[0]), func(config *driver.Config) {
+		_, err := distlock.Open(t.Context(), urlOf(servers[0]), distlock.WithSetting(func(config *driver.Config) {
 			config.Dial = func(ctx context.Context, network, _ string) (net.Conn, error) {
 				return new(net.Dialer).DialContext(ctx, network, servers[dials.Add(1)%2].Address)
 			}
-		})
+		}))
 		isRefusal(t, err, "several Memcached servers")
 	})
 	t.Run("DNS", func(t *testing.T) {
@@ -109,7 +108,7 @@ func TestServerWithoutCASIsRefusedAfterOpenToo(t *testing.T) {
 	moved, link := locktest.OpenLinked(t, urlOf(old))
 	link.Redirect(next.Address)
 	old.Kill()
-	own := locktest.Succeeds(memcachelock.New(t.Context(), clientOf(t, next), grace.KnownNew))(t)
+	own := locktest.Succeeds(memcachelock.New(t.Context(), clientOf(t, next), locktest.KnownNew))(t)
 	t.Cleanup(func() { _ = own.Close() })
 	for _, locker := range []*distlock.Locker{moved, own} {
 		_, err := locker.Mutex("job").Lock(locktest.Within(t, locktest.Timeout))

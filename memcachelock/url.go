@@ -21,7 +21,7 @@ func init() {
 	distlock.Register("memcache", open)
 }
 
-func open(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
+func open(target driver.URL, config driver.Config) (*driver.Connector, error) {
 	params := target.Params
 	if len(target.Hosts) > 1 {
 		return nil, errors.New("several hosts are given, and Lockers whose lists differ would not exclude each other: give one, or pass your own client to memcachelock.New")
@@ -39,19 +39,20 @@ func open(ctx context.Context, target driver.URL, config driver.Config) (driver.
 	if err := cmp.Or(choiceErr, tlsErr, lockurl.RefuseRest(params, append([]string{"username", "password", "tls"}, lockurl.TLSParams...)...)); err != nil {
 		return nil, err
 	}
-
-	conns := dialer.New(config.Dial)
-	srv := &server{address: lockurl.Addresses(target.Hosts, "11211")[0], dial: conns.Dial, tls: tlsConfig, user: user, password: password, ttl: config.TTL}
-	s := &store{client: memcache.NewFromSelector(srv), conns: conns}
-	srv.closeIdle = s.client.Close
-	s.client.DialContext, s.client.Timeout, s.client.MaxIdleConns = srv.connect, max(config.Timeout, 2*time.Second), callLimit+renewalLimit
-	err := s.start(ctx, config)
-	if err == nil && !config.Offline {
-		err = s.classify(srv.preflight(ctx, config.Logger))
-	}
-	if err != nil {
-		_ = s.Close(ctx)
-		return nil, err
-	}
-	return s, nil
+	return newConnector(config, func(ctx context.Context) (driver.Driver, error) {
+		conns := dialer.New(config.Dial)
+		srv := &server{address: lockurl.Addresses(target.Hosts, "11211")[0], dial: conns.Dial, tls: tlsConfig, user: user, password: password, ttl: config.TTL}
+		s := &store{client: memcache.NewFromSelector(srv), conns: conns}
+		srv.closeIdle = s.client.Close
+		s.client.DialContext, s.client.Timeout, s.client.MaxIdleConns = srv.connect, max(config.Timeout, 2*time.Second), callLimit+renewalLimit
+		err := s.start(ctx, config)
+		if err == nil {
+			err = s.classify(srv.preflight(ctx, config.Logger))
+		}
+		if err != nil {
+			_ = s.Close(ctx)
+			return nil, err
+		}
+		return s, nil
+	})
 }

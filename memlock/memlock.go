@@ -93,12 +93,14 @@ type store struct {
 	fault     error // from Fail; memory's mutex guards it
 }
 
-func open(_ context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
+func open(target driver.URL, config driver.Config) (*driver.Connector, error) {
 	name := strings.Trim(strings.Join(target.Hosts, ",")+target.Path, "/")
 	if name == "" {
 		name = rand.Text()
 	}
-	return &store{namespace: namespace{strings.ToLower(name), config.Prefix}, owner: config.Owner}, lockurl.RefuseRest(target.Params)
+	s := &store{namespace: namespace{strings.ToLower(name), config.Prefix}, owner: config.Owner}
+	connect := func(context.Context) (driver.Driver, error) { return s, nil }
+	return &driver.Connector{Guarantees: s.Info().Guarantees, Connect: connect}, lockurl.RefuseRest(target.Params)
 }
 
 func (s *store) Info() driver.Info {
@@ -108,7 +110,7 @@ func (s *store) Info() driver.Info {
 }
 
 // Raise gives the store a counter of its own, so that other tests' tokens stay as they are.
-func (s *store) Raise(_ context.Context, above int64, _ driver.Claim) (int64, error) {
+func (s *store) Raise(_ context.Context, above int64) (int64, error) {
 	memory.Lock()
 	defer memory.Unlock()
 	highest := max(memory.sequence, memory.floors[s.namespace])
@@ -116,6 +118,11 @@ func (s *store) Raise(_ context.Context, above int64, _ driver.Claim) (int64, er
 		memory.floors[s.namespace] = above
 	}
 	return max(above, highest), s.fault
+}
+
+func (s *store) RaiseName(ctx context.Context, _ driver.Claim, above int64) error {
+	_, err := s.Raise(ctx, above)
+	return err
 }
 
 // Renew is never called, since Info has no TTL.

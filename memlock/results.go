@@ -13,12 +13,7 @@ type storedResult struct {
 	until time.Time
 }
 
-func (s *store) Load(ctx context.Context, name string) ([]byte, error) {
-	kept, err := s.LoadResult(ctx, name)
-	return kept.Value, err
-}
-
-func (s *store) LoadResult(_ context.Context, name string) (driver.Result, error) {
+func (s *store) Load(_ context.Context, name string) (driver.Result, error) {
 	memory.Lock()
 	defer memory.Unlock()
 	if found := memory.results[key{s.namespace, name, true}]; s.fault == nil && time.Now().Before(found.until) {
@@ -33,6 +28,15 @@ func (s *store) Save(_ context.Context, result driver.Result) error {
 	k, now := key{s.namespace, result.Key, true}, time.Now()
 	if found := memory.results[k]; s.fault == nil && (found.Token <= result.Token || !now.Before(found.until)) {
 		memory.results[k] = storedResult{result, now.Add(result.Keep)}
+	}
+	return s.fault
+}
+
+func (s *store) Delete(_ context.Context, name string, token int64) error {
+	memory.Lock()
+	defer memory.Unlock()
+	if k := (key{s.namespace, name, true}); s.fault == nil && memory.results[k].Token <= token {
+		delete(memory.results, k)
 	}
 	return s.fault
 }

@@ -22,7 +22,7 @@ import (
 func newName(t testing.TB) (*faultnet.Network, distlock.Option) {
 	name := locktest.Succeeds(faultnet.New())(t)
 	t.Cleanup(name.Close)
-	return name, func(config *driver.Config) { config.Dial = name.Dial }
+	return name, distlock.WithSetting(func(config *driver.Config) { config.Dial = name.Dial })
 }
 
 // dump returns a script that restores the database.
@@ -84,7 +84,7 @@ func switchover(old database, second *testserver.Server, mode string) {
 		held := locktest.Lock(primary, direct, "job")
 
 		locktest.Refused(old, locking, "job")
-		if value, err := loading.Driver().Info().Results.Load(old.Context(), "after"); value == nil || err != nil {
+		if value, err := loading.Driver().Info().Results.Load(old.Context(), "after"); value.Value == nil || err != nil {
 			old.Errorf("the result on the new primary was missed: %v", err)
 		}
 		for i := range 5 {

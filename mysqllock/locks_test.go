@@ -77,12 +77,12 @@ func (c *noticeConn) Read(into []byte) (int, error) {
 
 func idleNoticeBehindAReplyIsNoRefusal(d database) {
 	var added atomic.Bool
-	locker := locktest.Open(d, d.url, func(config *driver.Config) {
+	locker := locktest.Open(d, d.url, distlock.WithSetting(func(config *driver.Config) {
 		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
 			conn, err := new(net.Dialer).DialContext(ctx, network, address)
 			return &noticeConn{Conn: conn, added: &added}, err
 		}
-	})
+	}))
 	if err := locktest.Lock(d, locker, "job").Unlock(d.Context()); !added.Load() || err != nil && !errors.Is(err, distlock.ErrLost) {
 		d.Fatalf("a reply had the notice behind it: %t; Unlock: %v", added.Load(), err)
 	}

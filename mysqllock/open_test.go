@@ -15,7 +15,6 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
-	"github.com/distlock/distlock/internal/inspectonly"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 	"github.com/distlock/distlock/mysqllock"
@@ -228,7 +227,7 @@ func yourSettingsChangeNothing(d database) {
 func inspectionCreatesNothing(d database) {
 	d.exec("CREATE USER viewer; GRANT SELECT ON " + d.name + ".* TO viewer")
 	for _, user := range []string{"root", "viewer"} {
-		locker := locktest.Open(d, strings.Replace(d.url, "root", user, 1), inspectonly.Option)
+		locker := locktest.Open(d, strings.Replace(d.url, "root", user, 1), locktest.InspectOnly)
 		for line, err := range locker.List(d.Context(), "") {
 			d.Errorf("%s: List gives %+v, %v", user, line, err)
 		}
@@ -259,7 +258,7 @@ func refusalsAreNotOutages(d database) {
 // A router, or a server in offline mode, greets a client with an error packet.
 func routersErrorsAreOutages(d database) {
 	var number atomic.Uint32
-	locker := locktest.Open(d, d.url+"&mode=row", func(config *driver.Config) {
+	locker := locktest.Open(d, d.url+"&mode=row", distlock.WithSetting(func(config *driver.Config) {
 		dial := config.Dial
 		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
 			n := number.Load()
@@ -273,7 +272,7 @@ func routersErrorsAreOutages(d database) {
 			}()
 			return client, nil
 		}
-	})
+	}))
 	locktest.Lock(d, locker, "uses the first connection")
 	for n, outage := range map[uint32]bool{2003: true, 3032: true, 1047: true, 9001: true, 1130: false} {
 		number.Store(n)

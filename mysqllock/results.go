@@ -11,8 +11,8 @@ import (
 	"github.com/distlock/distlock/internal/sqlstore"
 )
 
-// LoadResult is called for every repeat of a key, so it checks for the primary in the same statement as the read.
-func (s *store) LoadResult(ctx context.Context, key string) (driver.Result, error) {
+// Load is called for every repeat of a key, so it checks for the primary in the same statement as the read.
+func (s *store) Load(ctx context.Context, key string) (driver.Result, error) {
 	statement := `SELECT ` + isPrimary + `, COALESCE(token, 0), value FROM (SELECT 1) AS one LEFT JOIN distlock_results
 		ON prefix = ` + literal(s.config.Prefix) + ` AND name = ` + literal(key) + ` AND expires > ` + serverMicros
 	kept := driver.Result{Key: key}
@@ -37,6 +37,11 @@ func (s *store) Save(ctx context.Context, kept driver.Result) error {
 		value = IF(token = %[2]d, VALUES(value), value),
 		expires = IF(token = %[2]d, VALUES(expires), expires)`,
 		literal(s.config.Prefix)+", "+literal(kept.Key), kept.Token, serverMicros, format.Milliseconds(kept.Keep)*1000, literal(kept.Value)))
+}
+
+func (s *store) Delete(ctx context.Context, key string, token int64) error {
+	return s.write(ctx, fmt.Sprintf(`DELETE FROM distlock_results WHERE prefix = %s AND name = %s AND token <= %d`,
+		literal(s.config.Prefix), literal(key), token))
 }
 
 func (s *store) Sweep(ctx context.Context) (time.Duration, error) {

@@ -34,7 +34,7 @@ func raiseCoversWaiters(d database) {
 	locktest.Must(d, held.Unlock(d.Context()))
 	token := locktest.Granted(d, waiter, locktest.Timeout).Token()
 	d.expectJustAbove(token, farAhead)
-	if highest := locktest.Succeeds(holder.Driver().Info().Tokens.Raise(d.Context(), 0, nil))(d); highest != token/64 {
+	if highest := locktest.Succeeds(holder.Driver().Info().Tokens.Raise(d.Context(), 0))(d); highest != token/64 {
 		d.Errorf("the highest sequence is %d, want %d", highest, token/64)
 	}
 }
@@ -50,7 +50,7 @@ func raisesDuringGrantsNeverLowerTokens(d database) {
 			for highest := int64(farAhead / 64); ctx.Err() == nil; {
 				above := highest + 3
 				var err error
-				if highest, err = locker.Driver().Info().Tokens.Raise(d.Context(), above, nil); err != nil || highest < above {
+				if highest, err = locker.Driver().Info().Tokens.Raise(d.Context(), above); err != nil || highest < above {
 					d.Errorf("a raise above %d gave %d, %v", above, highest, err)
 					return
 				}
@@ -64,7 +64,7 @@ func resultIsLoadedWithItsToken(d database) {
 	info := locktest.Open(d, d.url).Driver().Info()
 	locktest.Must(d, info.Results.Save(d.Context(), driver.Result{Key: "key", Value: []byte("kept"), Token: 77, Keep: time.Hour}))
 	for key, want := range map[string]string{"key": "kept 77", "missing": " 0"} {
-		if got := locktest.Succeeds(info.Tokens.LoadResult(d.Context(), key))(d); fmt.Sprintf("%s %d", got.Value, got.Token) != want {
+		if got := locktest.Succeeds(info.Results.Load(d.Context(), key))(d); fmt.Sprintf("%s %d", got.Value, got.Token) != want {
 			d.Errorf("got %+v, want %q", got, want)
 		}
 	}

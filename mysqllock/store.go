@@ -18,8 +18,6 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/dialer"
 	"github.com/distlock/distlock/internal/format"
-	"github.com/distlock/distlock/internal/inspectonly"
-	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/leases"
 	"github.com/distlock/distlock/internal/sqlstore"
 )
@@ -42,20 +40,24 @@ type store struct {
 	sequence int64      // the highest that this Locker has drawn
 }
 
-// newStore takes ownership of client.
-func newStore(ctx context.Context, client *mysql.Config, chosen settings, config driver.Config) (driver.Driver, error) {
-	if err := chosen.apply(config); err != nil {
+func newConnector(client *mysql.Config, chosen settings, config driver.Config) (*driver.Connector, error) {
+	driver.Apply(config, &chosen)
+	if err := chosen.Check(config); err != nil {
 		return nil, err
 	}
 	if client.DBName == "" {
 		return nil, errors.New("no database is named, and the tokens need a table: write the URL like mysql://USER:PASSWORD@HOST/DATABASE")
 	}
-	if config.Offline {
-		if _, err := mysql.NewConnector(client); err != nil {
-			return nil, err
-		}
-		return lazy.Offline(chosen.Guarantees()), nil
+	if _, err := mysql.NewConnector(client); err != nil {
+		return nil, err
 	}
+	return &driver.Connector{Guarantees: chosen.Guarantees(), Connect: func(ctx context.Context) (driver.Driver, error) {
+		return connect(ctx, client.Clone(), chosen, config)
+	}}, nil
+}
+
+// connect takes ownership of client.
+func connect(ctx context.Context, client *mysql.Config, chosen settings, config driver.Config) (driver.Driver, error) {
 	s := &store{settings: chosen, config: config, idleSeconds: int(math.Ceil(config.TTL.Seconds()))}
 	s.preflight = preflight{logger: config.Logger, database: client.DBName, connections: s.RecordConns()}
 	if !s.Leases {
@@ -118,7 +120,7 @@ func (s *store) start(ctx context.Context) error {
 	} else if err != nil {
 		return err
 	}
-	if s.warnIfReplica(ctx); inspectonly.Requested(s.config) {
+	if s.warnIfReplica(ctx); s.config.InspectOnly {
 		return nil
 	}
 	return s.write(ctx, readTables)

@@ -2,7 +2,6 @@ package mysqllock
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"path"
@@ -35,7 +34,7 @@ var (
 		"connectionattributes", "serverpubkey", "timetruncate"}
 )
 
-func open(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
+func open(target driver.URL, config driver.Config) (*driver.Connector, error) {
 	params, chosen, client := target.Params, defaults, mysql.NewConfig()
 	if i := slices.IndexFunc(unsupportedParams, params.Has); i >= 0 {
 		return nil, fmt.Errorf("the parameter %s is not supported in a URL: remove it, or configure the client yourself and call mysqllock.New", unsupportedParams[i])
@@ -61,7 +60,7 @@ func open(ctx context.Context, target driver.URL, config driver.Config) (driver.
 		return nil, err
 	}
 	client.Timeout = cmp.Or(client.Timeout, time.Duration(milliseconds)*time.Millisecond)
-	return newStore(ctx, client, chosen, config)
+	return newConnector(client, chosen, config)
 }
 
 // takeAddress sets the server and the database. As in MySQL Shell, a socket may

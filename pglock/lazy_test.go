@@ -21,9 +21,9 @@ func TestLazyLocker(t *testing.T) {
 	_ = locktest.OpenFails(t, direct+"&mode=lease&prefix=", "empty prefix")
 
 	inEveryMode(t, direct, func(t *testing.T, url string) {
-		down := locktest.Open(t, url, func(config *driver.Config) {
+		down := locktest.Open(t, url, distlock.WithSetting(func(config *driver.Config) {
 			config.Dial = func(context.Context, string, string) (net.Conn, error) { return nil, errors.New("down") }
-		})
+		}))
 		if err := down.Ping(t.Context()); !errors.Is(err, distlock.ErrUnavailable) {
 			t.Errorf("Ping of a store that is down: %v", err)
 		}

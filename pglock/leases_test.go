@@ -72,7 +72,7 @@ func TestRecords(t *testing.T) {
 	})
 	t.Run("OneConnectionIsEnough", func(t *testing.T) {
 		var conns locktest.Conns
-		locker := locktest.Open(t, url+"&mode=lease&max_conns=1", conns.Option)
+		locker := locktest.Open(t, url+"&mode=lease&max_conns=1", distlock.WithSetting(conns.Option))
 		locktest.Contend(t, []*distlock.Locker{locker, locktest.Open(t, url+"&mode=lease")}, "job", 5)
 		gives(t, locker, "key", "value", "value")
 		if _, peak := conns.Count(); peak != 1 || locker.Guarantees().Quiet {

@@ -93,7 +93,7 @@ func TestTokenIsNewerThanThatOfTheCompanionsLastHolder(t *testing.T) {
 	server := testserver.Postgres(t)
 	admin := testserver.PostgresPool(t, server)
 	var drawn atomic.Int64
-	locker := locktest.Open(t, testserver.PostgresURL(server.Address), func(config *driver.Config) {
+	locker := locktest.Open(t, testserver.PostgresURL(server.Address), distlock.WithSetting(func(config *driver.Config) {
 		dial := config.Dial
 		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
 			var number int64
@@ -102,7 +102,7 @@ func TestTokenIsNewerThanThatOfTheCompanionsLastHolder(t *testing.T) {
 			}
 			return dial(ctx, network, address)
 		}
-	})
+	}))
 	if token := locktest.Cycle(t, locker, "job"); drawn.Load() == 0 || token <= drawn.Load()*64 {
 		t.Errorf("token %d came after %d", token, drawn.Load()*64)
 	}
@@ -119,11 +119,11 @@ func TestCompanionThatEndsBeforeTheEntryIsWrittenGivesNoHold(t *testing.T) {
 	var route atomic.Pointer[faultnet.Network]
 	route.Store(records)
 	url := testserver.PostgresURL(server.Address)
-	locker, other := locktest.Open(t, url, func(config *driver.Config) {
+	locker, other := locktest.Open(t, url, distlock.WithSetting(func(config *driver.Config) {
 		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
 			return route.Load().Dial(ctx, network, address)
 		}
-	}), locktest.Open(t, url)
+	})), locktest.Open(t, url)
 	route.Store(companions)
 	locktest.Cycle(t, locker, "job")
 	route.Store(records)

@@ -19,48 +19,42 @@ type settings struct {
 // takes no connections once they are used up.
 var defaults = settings{Settings: sqlstore.Settings{MaxConns: 20, MaxLocks: 2048}}
 
-type setting func(*settings)
-
-func (setting) Backend() string { return "pglock" }
-
-func option(change setting) distlock.Option {
-	return func(config *driver.Config) { config.Settings = append(config.Settings, change) }
-}
-
 // WithRowLocks makes a holder also take SELECT … FOR UPDATE, like the URL's mode=row.
-func WithRowLocks() distlock.Option { return option(func(s *settings) { s.Rows = true }) }
+func WithRowLocks() distlock.Option { return distlock.WithSetting(func(s *settings) { s.Rows = true }) }
 
 // WithLeases takes no advisory lock, like the URL's mode=lease. A hold then outlasts its connection.
-func WithLeases() distlock.Option { return option(func(s *settings) { s.Leases = true }) }
+func WithLeases() distlock.Option { return distlock.WithSetting(func(s *settings) { s.Leases = true }) }
 
 // WithSessionPooler allows advisory locks through a pooler that is in session
 // mode, like the URL's pooler=session.
-func WithSessionPooler() distlock.Option { return option(func(s *settings) { s.sessionPooler = true }) }
+func WithSessionPooler() distlock.Option {
+	return distlock.WithSetting(func(s *settings) { s.sessionPooler = true })
+}
 
 // WithMaxConns caps the connections on which the Locker holds the server's locks, or in
 // lease mode all its connections, like the URL's max_conns. The default is 20.
-func WithMaxConns(count int) distlock.Option { return option(func(s *settings) { s.MaxConns = count }) }
+func WithMaxConns(count int) distlock.Option {
+	return distlock.WithSetting(func(s *settings) { s.MaxConns = count })
+}
 
 // WithMaxLocks caps the locks that the Locker holds in advisory
 // mode, like the URL's max_locks. The default is 2,048.
-func WithMaxLocks(count int) distlock.Option { return option(func(s *settings) { s.MaxLocks = count }) }
+func WithMaxLocks(count int) distlock.Option {
+	return distlock.WithSetting(func(s *settings) { s.MaxLocks = count })
+}
 
 // WithKeys maps names to advisory keys, to share locks with code that calls
 // pg_advisory_lock(bigint). The prefix then plays no part. Names with one key
 // are one lock, and an error from key is reported as [distlock.ErrInvalidName].
 // Lease mode refuses it.
 func WithKeys(key func(name string) (int64, error)) distlock.Option {
-	return option(func(s *settings) { s.keys = key })
+	return distlock.WithSetting(func(s *settings) { s.keys = key })
 }
 
 func (s *settings) advisory() bool { return !s.Rows && !s.Leases }
 
 func (s *settings) apply(config driver.Config) error {
-	for _, candidate := range config.Settings {
-		if change, ours := candidate.(setting); ours {
-			change(s)
-		}
-	}
+	driver.Apply(config, s)
 	switch {
 	case s.MaxLocks < 1:
 		return fmt.Errorf("WithMaxLocks(%d): give 1 or more", s.MaxLocks)

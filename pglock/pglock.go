@@ -19,8 +19,6 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/dialer"
 	"github.com/distlock/distlock/internal/format"
-	"github.com/distlock/distlock/internal/inspectonly"
-	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/leases"
 	"github.com/distlock/distlock/internal/sqlstore"
 )
@@ -29,11 +27,11 @@ import (
 // with its BeforeConnect and AfterConnect. It takes none out of pool, so a
 // holder never starves its own transactions.
 func New(ctx context.Context, pool *pgxpool.Pool, options ...distlock.Option) (*distlock.Locker, error) {
-	return distlock.New(ctx, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+	return distlock.New(ctx, func(config driver.Config) (*driver.Connector, error) {
 		if pool == nil {
 			return nil, errors.New("the Postgres pool is nil")
 		}
-		return connect(ctx, pool.Config(), defaults, config)
+		return newConnector(pool.Config(), defaults, config)
 	}, options...)
 }
 
@@ -55,13 +53,17 @@ type store struct {
 	multiplexed   atomic.Int32  // the mark of the latest multiplexed connection, or 0
 }
 
-// connect takes ownership of poolConfig, and changes it.
-func connect(ctx context.Context, poolConfig *pgxpool.Config, chosen settings, config driver.Config) (driver.Driver, error) {
+func newConnector(poolConfig *pgxpool.Config, chosen settings, config driver.Config) (*driver.Connector, error) {
 	if err := chosen.apply(config); err != nil {
 		return nil, err
-	} else if config.Offline {
-		return lazy.Offline(chosen.Guarantees()), nil
 	}
+	return &driver.Connector{Guarantees: chosen.Guarantees(), Connect: func(ctx context.Context) (driver.Driver, error) {
+		return connect(ctx, poolConfig.Copy(), chosen, config)
+	}}, nil
+}
+
+// connect takes ownership of poolConfig, and changes it.
+func connect(ctx context.Context, poolConfig *pgxpool.Config, chosen settings, config driver.Config) (driver.Driver, error) {
 	s := &store{
 		settings: chosen, config: config, poolConfig: poolConfig, listener: format.NewClaimID()[:12],
 		conns: dialer.New(poolConfig.ConnConfig.DialFunc), commits: commitWatch{probing: make(chan struct{}, 1)},
@@ -84,7 +86,7 @@ func (s *store) start(ctx context.Context) (options leases.Options, err error) {
 		options.Alias = func(name string) (string, error) { return s.Key(driver.Request{Name: name}) }
 	}
 	var pooled bool
-	err = s.use(ctx, !inspectonly.Requested(s.config), func(conn *pgx.Conn) error { pooled = serverOf(conn).pooled; return nil })
+	err = s.use(ctx, !s.config.InspectOnly, func(conn *pgx.Conn) error { pooled = serverOf(conn).pooled; return nil })
 	if !pooled && s.RecordConns() > poolSize { // through a pooler, LISTEN succeeds and hears nothing
 		options.Listen, options.IDSuffix = s.listen, "."+s.listener
 	}

@@ -35,7 +35,7 @@ func TestRaisesDuringGrantsNeverLowerTokens(t *testing.T) {
 				for highest := int64(0); ctx.Err() == nil; {
 					above := highest + 3
 					var err error
-					if highest, err = tokens.Raise(t.Context(), above, nil); err != nil || highest < above {
+					if highest, err = tokens.Raise(t.Context(), above); err != nil || highest < above {
 						t.Errorf("a raise above %d gave %d, %v", above, highest, err)
 						return
 					}
@@ -92,7 +92,7 @@ func TestRaiseTokens(t *testing.T) {
 		locker := locktest.Open(t, direct)
 		sequence := locktest.Cycle(t, locker, "job") / 64
 		for _, above := range []int64{0, 1, sequence, 0} {
-			if highest := locktest.Succeeds(tokensOf(locker).Raise(t.Context(), above, nil))(t); highest != sequence {
+			if highest := locktest.Succeeds(tokensOf(locker).Raise(t.Context(), above))(t); highest != sequence {
 				t.Errorf("a raise above %d gave %d, want %d", above, highest, sequence)
 			}
 		}
@@ -103,7 +103,7 @@ func TestRaiseTokens(t *testing.T) {
 			info := locktest.Open(t, url).Driver().Info()
 			locktest.Must(t, info.Results.Save(t.Context(), driver.Result{Key: url, Value: []byte("kept"), Token: 77, Keep: time.Hour}))
 			for key, want := range map[string]string{url: "kept 77", "missing": " 0"} {
-				if got := locktest.Succeeds(info.Tokens.LoadResult(t.Context(), key))(t); fmt.Sprintf("%s %d", got.Value, got.Token) != want {
+				if got := locktest.Succeeds(info.Results.Load(t.Context(), key))(t); fmt.Sprintf("%s %d", got.Value, got.Token) != want {
 					t.Errorf("got %+v, want %q", got, want)
 				}
 			}

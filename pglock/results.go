@@ -20,6 +20,8 @@ const (
 		SELECT $1::bytea, $2::bytea, $3::bigint, now() + $4::bigint * interval '1 ms', $5::bytea FROM set_config('synchronous_commit', 'on', true)
 		ON CONFLICT (prefix, key) DO UPDATE SET token = excluded.token, expires = excluded.expires, value = excluded.value
 		WHERE kept.token <= excluded.token OR kept.expires <= now()`
+	deleteResult = `DELETE FROM distlock_results USING set_config('synchronous_commit', 'on', true)
+		WHERE prefix = $1 AND key = $2 AND token <= $3`
 	// sweepResults yields how many results it removed, and the seconds until the next one expires.
 	sweepResults = `WITH removed AS (DELETE FROM distlock_results WHERE ctid = ANY(ARRAY(
 			SELECT ctid FROM distlock_results WHERE expires <= now() ORDER BY expires LIMIT $1 FOR UPDATE SKIP LOCKED)) RETURNING 1)
@@ -34,7 +36,7 @@ func first[T any](rows []T, err error) (row T, _ error) {
 	return row, err
 }
 
-func (s *store) LoadResult(ctx context.Context, key string) (driver.Result, error) {
+func (s *store) Load(ctx context.Context, key string) (driver.Result, error) {
 	return first(collect(ctx, s, true, func(row pgx.CollectableRow) (driver.Result, error) {
 		kept := driver.Result{Key: key}
 		err := row.Scan(&kept.Token, &kept.Value)
@@ -45,6 +47,11 @@ func (s *store) LoadResult(ctx context.Context, key string) (driver.Result, erro
 func (s *store) Save(ctx context.Context, kept driver.Result) error {
 	_, err := collect(ctx, s, true, pgx.RowTo[bool], saveResult,
 		[]byte(s.config.Prefix), []byte(kept.Key), kept.Token, format.Milliseconds(kept.Keep), kept.Value)
+	return err
+}
+
+func (s *store) Delete(ctx context.Context, key string, token int64) error {
+	_, err := collect(ctx, s, true, pgx.RowTo[bool], deleteResult, []byte(s.config.Prefix), []byte(key), token)
 	return err
 }
 

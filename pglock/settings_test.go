@@ -11,7 +11,6 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/internal/inspectonly"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 	"github.com/distlock/distlock/pglock"
@@ -73,11 +72,11 @@ func TestRolesWithASchemaEach(t *testing.T) {
 		exec(t, admin, fmt.Sprintf("CREATE ROLE %s LOGIN PASSWORD 'pw'; CREATE SCHEMA AUTHORIZATION %[1]s", role))
 	}
 	const schemas = "SELECT DISTINCT relnamespace::regnamespace::text FROM pg_class WHERE relname LIKE 'distlock%' ORDER BY 1"
-	names(t, locktest.Open(t, url+"operator", inspectonly.Option))
+	names(t, locktest.Open(t, url+"operator", locktest.InspectOnly))
 	shows(t, admin, schemas, "")
 
 	locktest.Lock(t, locktest.Open(t, url+"billing"), "job")
-	for _, options := range [][]distlock.Option{nil, {inspectonly.Option}, {pglock.WithLeases()}} {
+	for _, options := range [][]distlock.Option{nil, {locktest.InspectOnly}, {pglock.WithLeases()}} {
 		if _, err := distlock.Open(t.Context(), url+"shipping", options...); err == nil || !strings.Contains(err.Error(), "these schemas: billing.") {
 			t.Errorf("a role that would get tables of its own: %v", err)
 		}

@@ -18,11 +18,11 @@ import (
 func openByName(t *testing.T, from, to *testserver.Server, params string) (locker *distlock.Locker, move func()) {
 	var target atomic.Pointer[testserver.Server]
 	target.Store(from)
-	return locktest.Open(t, testserver.PostgresURL(from.Address)+params, func(config *driver.Config) {
+	return locktest.Open(t, testserver.PostgresURL(from.Address)+params, distlock.WithSetting(func(config *driver.Config) {
 		config.Dial = func(ctx context.Context, network, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, network, target.Load().Address)
 		}
-	}), func() { target.Store(to) }
+	})), func() { target.Store(to) }
 }
 
 func TestSwitchoverBehindOneName(t *testing.T) {
@@ -65,7 +65,7 @@ func TestSwitchoverBehindOneName(t *testing.T) {
 		}
 		locktest.Refused(t, fresh, "job")
 		// Without the lock, the read of a result has to notice for itself.
-		if stored, err := repeater.Driver().Info().Results.Load(t.Context(), "charge"); stored == nil && err == nil {
+		if stored, err := repeater.Driver().Info().Results.Load(t.Context(), "charge"); stored.Value == nil && err == nil {
 			t.Error("a result was looked for on the old primary")
 		}
 		gives(t, repeater, "charge", "again", "first")

@@ -2,7 +2,6 @@ package pglock
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"net"
@@ -25,7 +24,7 @@ func init() {
 	distlock.Register("postgresql", open)
 }
 
-func open(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
+func open(target driver.URL, config driver.Config) (*driver.Connector, error) {
 	chosen := defaults
 	mode, modeErr := lockurl.TakeChoice(target.Params, "mode", "advisory", "row", "lease")
 	pooler, poolerErr := lockurl.TakeChoice(target.Params, "pooler", "none", "session")
@@ -43,7 +42,7 @@ func open(ctx context.Context, target driver.URL, config driver.Config) (driver.
 	if err := applyLibpqParams(poolConfig.ConnConfig, config.Dial); err != nil {
 		return nil, err
 	}
-	return connect(ctx, poolConfig, chosen, config)
+	return newConnector(poolConfig, chosen, config)
 }
 
 var (

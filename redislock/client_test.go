@@ -13,7 +13,6 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/fence/redisfence"
 	"github.com/distlock/distlock/internal/format"
-	"github.com/distlock/distlock/internal/grace"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 	"github.com/distlock/distlock/internal/timing"
@@ -22,7 +21,7 @@ import (
 
 func newLocker(t *testing.T, client redis.UniversalClient, options ...distlock.Option) *distlock.Locker {
 	t.Helper()
-	locker := locktest.Succeeds(redislock.New(t.Context(), client, append(options, grace.KnownNew)...))(t)
+	locker := locktest.Succeeds(redislock.New(t.Context(), client, append(options, locktest.KnownNew)...))(t)
 	t.Cleanup(func() { _ = locker.Close() })
 	return locker
 }
@@ -97,9 +96,9 @@ func TestClientSideCacheDoesNotAnswerForResults(t *testing.T) {
 	cached, other := newLocker(t, client).Driver().Info().Results, locktest.Open(t, "redis://"+server.Address)
 	for i := range 300 {
 		key := strconv.Itoa(i)
-		before := locktest.Succeeds(cached.Load(t.Context(), key))(t)
+		before := locktest.Succeeds(cached.Load(t.Context(), key))(t).Value
 		remember(t, other, key, "value")
-		if after := locktest.Succeeds(cached.Load(t.Context(), key))(t); before != nil || after == nil {
+		if after := locktest.Succeeds(cached.Load(t.Context(), key))(t).Value; before != nil || after == nil {
 			t.Fatalf("key %s read as %q before its result was saved, and as %q afterwards", key, before, after)
 		}
 	}

@@ -219,14 +219,14 @@ func TestHolderOnAFormerPrimaryIsToldFirst(t *testing.T) {
 		group, toSentinels := testserver.RedisSentinel(t), locktest.Succeeds(faultnet.New())(t)
 		t.Cleanup(toSentinels.Close)
 		former, url := group.Nodes[0], group.URL()+"?ttl=2s"
-		holder := locktest.Open(t, url, func(config *driver.Config) {
+		holder := locktest.Open(t, url, distlock.WithSetting(func(config *driver.Config) {
 			config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
 				if address == former.PeerAddress {
 					return new(net.Dialer).DialContext(ctx, network, former.Address)
 				}
 				return toSentinels.Dial(ctx, network, address)
 			}
-		})
+		}))
 		// One Sentinel speaks for the others while it reaches them.
 		other := locktest.Open(t, "redis+sentinel://"+group.Sentinels[0].Address+"/"+testserver.SentinelMaster+"?ttl=2s")
 		lease := locktest.Lock(t, holder, "job")

@@ -16,39 +16,42 @@ import (
 )
 
 // openQuorum opens each host as a single server. One that is down is connected when it is back.
-func openQuorum(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
+func openQuorum(target driver.URL, config driver.Config) (*driver.Connector, error) {
 	addresses := lockurl.Addresses(append(target.Hosts, target.Params["addr"]...), "6379")
 	target.Params.Del("addr")
 	if len(addresses) < 3 || len(slices.Compact(slices.Sorted(slices.Values(addresses)))) < len(addresses) {
 		return nil, errors.New("a quorum needs three or more different servers: write redis+quorum://HOST1,HOST2,HOST3")
 	}
 	var addressOfRun sync.Map
-	peers := new(grace.Peers)
-	var members []*joint.Member
-	for _, address := range addresses {
-		open := func(ctx context.Context) (driver.Driver, error) {
-			server := target
-			server.Hosts, server.Params = []string{address}, maps.Clone(target.Params)
-			return openStore(ctx, server, (*redisURL).single, &store{config: config, identify: func(runID string) error {
-				if other, _ := addressOfRun.LoadOrStore(runID, address); runID != "" && other != address {
-					return replyError(fmt.Sprintf("this is the same server as %s: give servers that are independent of each other", other))
-				}
-				return nil
-			}})
-		}
-		if config.Offline {
-			_, err := open(ctx)
-			return lazy.Offline(joint.KeptByQuorum(guarantees(false))), err
-		}
-		members = append(members, &joint.Member{Name: address, Conn: lazy.New(func(ctx context.Context) (*lazy.Store, error) {
-			ctx, cancel := context.WithTimeout(ctx, lazy.ConnectTimeout)
-			defer cancel()
-			server, err := open(ctx)
-			if err != nil {
-				return nil, err
+	servers := make([]*driver.Connector, len(addresses))
+	for i, address := range addresses {
+		server := target
+		server.Hosts, server.Params = []string{address}, maps.Clone(target.Params)
+		var err error
+		servers[i], err = openStore(server, config, (*redisURL).single, func(runID string) error {
+			if other, _ := addressOfRun.LoadOrStore(runID, address); runID != "" && other != address {
+				return replyError(fmt.Sprintf("this is the same server as %s: give servers that are independent of each other", other))
 			}
-			return grace.Protect(ctx, &lazy.Store{Driver: server, Info: server.Info()}, config, peers)
-		})})
+			return nil
+		})
+		if err != nil {
+			return nil, err
+		}
 	}
-	return joint.NewQuorum(ctx, members, config)
+	return &driver.Connector{Guarantees: joint.KeptByQuorum(guarantees(false)), Connect: func(ctx context.Context) (driver.Driver, error) {
+		peers := new(grace.Peers)
+		members := make([]*joint.Member, len(servers))
+		for i, connector := range servers {
+			members[i] = &joint.Member{Name: addresses[i], Conn: lazy.New(func(ctx context.Context) (*lazy.Store, error) {
+				ctx, cancel := context.WithTimeout(ctx, lazy.ConnectTimeout)
+				defer cancel()
+				server, err := connector.Connect(ctx)
+				if err != nil {
+					return nil, err
+				}
+				return grace.Protect(ctx, &lazy.Store{Driver: server, Info: server.Info()}, config, peers)
+			})}
+		}
+		return joint.NewQuorum(ctx, members, config)
+	}}, nil
 }

@@ -95,7 +95,7 @@ func TestQuorumOpensOverASlowLink(t *testing.T) {
 	t.Cleanup(link.Close)
 	link.Delay(150 * time.Millisecond)
 	url := harness.Quorum(t, startQuorum(t), "ttl=2s").URL
-	locker := locktest.Open(t, url, func(config *driver.Config) { config.Dial = link.Dial })
+	locker := locktest.Open(t, url, distlock.WithSetting(func(config *driver.Config) { config.Dial = link.Dial }))
 	link.Heal()
 	locktest.Cycle(t, locker, "job")
 }

@@ -20,7 +20,7 @@ import (
 // keeps one connection subscribed. A [redis.Ring] and a [redis.MultiDBClient]
 // are refused, since they switch between servers that do not share their keys.
 func New(ctx context.Context, client redis.UniversalClient, options ...distlock.Option) (*distlock.Locker, error) {
-	return distlock.New(ctx, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+	return distlock.New(ctx, func(config driver.Config) (*driver.Connector, error) {
 		switch client.(type) {
 		case nil:
 			return nil, errors.New("the Redis client is nil")
@@ -29,20 +29,18 @@ func New(ctx context.Context, client redis.UniversalClient, options ...distlock.
 		case redis.MultiDBCtrl:
 			return nil, errors.New("a redis.MultiDBClient can give one lock to two holders when it fails over: pass a client of one of its databases")
 		}
-		s := &store{config: config, client: client}
-		return s.connect(ctx)
+		_, clustered := client.(clusterClient)
+		return newConnector(config, settings{}, clustered, func(s *store) { s.client = client })
 	}, options...)
 }
 
 // WithReplicas makes an acquisition or renewal count only once that many
 // replicas have it, like the URL's replicas parameter.
 func WithReplicas(count int) distlock.Option {
-	return func(config *driver.Config) { config.Settings = append(config.Settings, replicas(count)) }
+	return distlock.WithSetting(func(s *settings) { s.replicas = count })
 }
 
-type replicas int
-
-func (replicas) Backend() string { return "redislock" }
+type settings struct{ replicas int }
 
 // WithLockDelay is [distlock.WithLockDelay].
 func WithLockDelay(delay time.Duration) distlock.Option { return distlock.WithLockDelay(delay) }

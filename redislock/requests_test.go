@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/testkit/harness"
 	"github.com/distlock/distlock/internal/testkit/locktest"
@@ -19,13 +20,13 @@ import (
 func TestShortDeadlinesCostNoConnectionsOrTombstones(t *testing.T) {
 	server := testserver.Redis(t)
 	var dials atomic.Int32
-	locker := locktest.Open(t, "redis://"+server.Address, func(config *driver.Config) {
+	locker := locktest.Open(t, "redis://"+server.Address, distlock.WithSetting(func(config *driver.Config) {
 		dial := config.Dial
 		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
 			dials.Add(1)
 			return dial(ctx, network, address)
 		}
-	})
+	}))
 	var callers sync.WaitGroup
 	var gaveUp atomic.Int32
 	for caller := range 32 {

@@ -34,12 +34,7 @@ func onPrimary[T any](ctx context.Context, s *store, key string, call func(node)
 	return answer, classify(err)
 }
 
-func (s *store) Load(ctx context.Context, key string) ([]byte, error) {
-	kept, err := s.LoadResult(ctx, key)
-	return kept.Value, err
-}
-
-func (s *store) LoadResult(ctx context.Context, key string) (driver.Result, error) {
+func (s *store) Load(ctx context.Context, key string) (driver.Result, error) {
 	mustLast := key != format.StoreIDKey // a move can do without that, and is the way off a server that evicts
 	key = s.layout.result(key)
 	stored, err := onPrimary(ctx, s, key, func(primary node) ([]byte, error) {
@@ -75,6 +70,10 @@ func (s *store) Save(ctx context.Context, kept driver.Result) error {
 		return struct{}{}, s.enoughReplicas(acknowledged)
 	})
 	return err
+}
+
+func (s *store) Delete(ctx context.Context, key string, token int64) error {
+	return s.Save(ctx, driver.Result{Key: key, Token: token}) // the script removes a result that has no value
 }
 
 // Sweep has nothing to do: results are keys that expire.

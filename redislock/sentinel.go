@@ -41,35 +41,34 @@ type sentinelView struct {
 	sentinels int  // how many there are
 }
 
-func (a *redisURL) sentinel(s *store) error {
+func (a *redisURL) sentinel() (func(*store), error) {
 	master, database, _ := strings.Cut(strings.Trim(a.Path, "/"), "/")
 	if named, given := lockurl.Take(a.Params, "master_name"); given {
 		master, database = named, strings.Trim(a.Path, "/")
 	}
 	if master == "" {
-		return errors.New("the URL does not name the master: write redis+sentinel://HOST1,HOST2/MASTER")
+		return nil, errors.New("the URL does not name the master: write redis+sentinel://HOST1,HOST2/MASTER")
 	}
 	username, _ := lockurl.Take(a.Params, "sentinel_username")
 	password, _ := lockurl.Take(a.Params, "sentinel_password")
 	inURL, _ := a.User.Password()
+	options, err := a.serverOptions(master, "/"+database)
+	return func(s *store) { a.attachSentinels(s, *options, username, cmp.Or(password, inURL)) }, err
+}
 
+// attachSentinels gives s its clients. The address in options is the master's name, and the credentials are the Sentinels'.
+func (a *redisURL) attachSentinels(s *store, options redis.Options, username, password string) {
 	control := s.conns
 	s.conns = dialer.New(control.Dial)
-	finder := &primaryFinder{master: master, addresses: lockurl.Addresses(a.Hosts, "26379"), clients: map[string]*redis.SentinelClient{}, primary: s.conns}
+	finder := &primaryFinder{master: options.Addr, addresses: lockurl.Addresses(a.Hosts, "26379"), clients: map[string]*redis.SentinelClient{}, primary: s.conns}
 	s.finder, s.markers.overlap = finder, sentinelLag
-	if err := a.attachServer(s, master, "/"+database, finder.dialPrimary); err != nil {
-		return err
-	}
+	a.attachServer(s, options, finder.dialPrimary)
 	s.closers = append(s.closers, func() error { control.Close(); return nil })
 	for _, address := range finder.addresses {
 		finder.clients[address] = redis.NewSentinelClient(withoutRetries(
-			redis.Options{Addr: address, Username: username, Password: cmp.Or(password, inURL)}, dialer.WithTLS(control.Dial, a.tls)))
+			redis.Options{Addr: address, Username: username, Password: password}, dialer.WithTLS(control.Dial, a.tls)))
 	}
 	for address, client := range finder.clients {
-		if s.config.Offline {
-			s.closers = append(s.closers, client.Close)
-			continue
-		}
 		subscription := client.Subscribe(context.Background())
 		s.closers = append(s.closers, subscription.Close, client.Close)
 		s.tasks.Go(func() {
@@ -80,7 +79,6 @@ func (a *redisURL) sentinel(s *store) error {
 			}
 		})
 	}
-	return nil
 }
 
 // ask returns a Sentinel's view. If that is the newest, it drops the connections to a former primary, which may still be taking writes.

@@ -10,15 +10,14 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/dialer"
 	"github.com/distlock/distlock/internal/format"
-	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/tasks"
 )
 
 // A store is the driver of one Locker.
 type store struct {
-	config   driver.Config
-	client   redis.UniversalClient
-	replicas int
+	settings
+	config driver.Config
+	client redis.UniversalClient
 	// identify, if set, is given the run ID of the server behind each new connection, and may refuse it.
 	identify func(runID string) error
 
@@ -46,6 +45,23 @@ type clusterClient interface {
 	ReloadState(ctx context.Context)
 }
 
+// newConnector checks the settings. attach gives each new store its client.
+func newConnector(config driver.Config, chosen settings, clustered bool, attach func(*store)) (*driver.Connector, error) {
+	driver.Apply(config, &chosen)
+	if chosen.replicas < 0 {
+		return nil, fmt.Errorf("WithReplicas(%d): give 0 or more", chosen.replicas)
+	}
+	layout, err := newLayout(config.Prefix, clustered)
+	if err != nil {
+		return nil, err
+	}
+	return &driver.Connector{Guarantees: guarantees(false), Connect: func(ctx context.Context) (driver.Driver, error) {
+		s := &store{settings: chosen, config: config, layout: layout}
+		attach(s)
+		return s.connect(ctx)
+	}}, nil
+}
+
 // connect finishes setting up the store, and closes it if that fails.
 func (s *store) connect(ctx context.Context) (_ driver.Driver, err error) {
 	s.cluster, _ = s.client.(clusterClient)
@@ -54,19 +70,10 @@ func (s *store) connect(ctx context.Context) (_ driver.Driver, err error) {
 	subscription := s.client.Subscribe(context.Background())
 	s.subscriber.subscription = subscription
 	defer func() {
-		if err != nil || s.config.Offline {
+		if err != nil {
 			_ = s.Close(ctx)
 		}
 	}()
-	if err := s.applySettings(); err != nil {
-		return nil, err
-	}
-	if s.layout, err = newLayout(s.config.Prefix, s.cluster != nil); err != nil {
-		return nil, err
-	}
-	if s.config.Offline {
-		return lazy.Offline(guarantees(false)), nil
-	}
 	_, err = tasks.Await(ctx, &s.tasks, func() (struct{}, error) {
 		if err := s.preflight(ctx); err != nil {
 			return struct{}{}, s.classifyAtOpen(err)
@@ -77,18 +84,6 @@ func (s *store) connect(ctx context.Context) (_ driver.Driver, err error) {
 	return s, err
 }
 
-func (s *store) applySettings() error {
-	for _, setting := range s.config.Settings {
-		if count, ok := setting.(replicas); ok {
-			s.replicas = int(count)
-		}
-	}
-	if s.replicas < 0 {
-		return fmt.Errorf("WithReplicas(%d): give 0 or more", s.replicas)
-	}
-	return nil
-}
-
 func guarantees(quiet bool) driver.Guarantees {
 	return driver.Guarantees{
 		AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true, Quiet: quiet, SurvivesReconnect: true,
@@ -97,10 +92,14 @@ func guarantees(quiet bool) driver.Guarantees {
 }
 
 func (s *store) Info() driver.Info {
-	return driver.Info{
+	info := driver.Info{
 		TTL: s.config.TTL, Guarantees: guarantees(s.subscriber.listener != noListener),
-		Results: s, Inspector: s, Tokens: s, Markers: &s.markers, MaxSequence: maxSequence, Sharded: s.layout.clustered,
+		Results: s, Inspector: s, Tokens: s, Markers: &s.markers, MaxSequence: maxSequence,
 	}
+	if s.layout.clustered {
+		info.MaxInFlight = 1 << 29 // each node's batcher bounds its own
+	}
+	return info
 }
 
 func (s *store) Close(ctx context.Context) error {

@@ -31,7 +31,7 @@ func (n *hostName) dial(ctx context.Context, network, _ string) (net.Conn, error
 }
 
 func (n *hostName) open(t *testing.T, options ...distlock.Option) *distlock.Locker {
-	return locktest.Open(t, "redis://"+n.target.Load().Address, append(options, func(config *driver.Config) { config.Dial = n.dial })...)
+	return locktest.Open(t, "redis://"+n.target.Load().Address, append(options, distlock.WithSetting(func(config *driver.Config) { config.Dial = n.dial }))...)
 }
 
 // client returns a client whose pool has several idle connections.

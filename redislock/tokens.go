@@ -11,10 +11,11 @@ import (
 // maxSequence is where Lua's numbers stop being exact.
 const maxSequence = 1 << 53
 
-func (s *store) Raise(ctx context.Context, above int64, held driver.Claim) (highest int64, _ error) {
-	if held != nil {
-		return above, s.run(ctx, &operation{claim: held.(*claim), kind: raise, above: above})
-	}
+func (s *store) RaiseName(ctx context.Context, held driver.Claim, above int64) error {
+	return s.run(ctx, &operation{claim: held.(*claim), kind: raise, above: above})
+}
+
+func (s *store) Raise(ctx context.Context, above int64) (highest int64, _ error) {
 	// A Cluster has a counter in each slot. The raises run together, so that they are batched.
 	tags := s.layout.tags()
 	ops, failures := make([]operation, len(tags)), make([]error, min(len(tags), batchLimit))

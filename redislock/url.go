@@ -2,7 +2,6 @@ package redislock
 
 import (
 	"cmp"
-	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -34,29 +33,36 @@ func init() {
 // A redisURL is a URL whose credentials and TLS settings have been taken out and parsed.
 type redisURL struct {
 	driver.URL
+	settings
 	username, password string
 	tls                *tls.Config
 }
 
-func opener(attach func(*redisURL, *store) error) driver.Opener {
-	return func(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
-		return openStore(ctx, target, attach, &store{config: config})
+// A topology reads the rest of a URL, and returns the function that gives a store its clients.
+type topology func(*redisURL) (attach func(*store), _ error)
+
+func opener(read topology) driver.Opener {
+	return func(target driver.URL, config driver.Config) (*driver.Connector, error) {
+		return openStore(target, config, read, nil)
 	}
 }
 
-func openStore(ctx context.Context, target driver.URL, attach func(*redisURL, *store) error, s *store) (driver.Driver, error) {
-	s.conns = dialer.New(s.config.Dial)
+func openStore(target driver.URL, config driver.Config, read topology, identify func(runID string) error) (*driver.Connector, error) {
 	a := &redisURL{URL: target}
-	if err := a.takeCommon(s); err != nil {
+	if err := a.takeCommon(); err != nil {
 		return nil, err
 	}
-	if err := attach(a, s); err != nil {
+	attach, err := read(a)
+	if err != nil {
 		return nil, err
 	}
-	return s.connect(ctx)
+	return newConnector(config, a.settings, strings.HasSuffix(a.Scheme, "+cluster"), func(s *store) {
+		s.conns, s.identify = dialer.New(config.Dial), identify
+		attach(s)
+	})
 }
 
-func (a *redisURL) takeCommon(s *store) (err error) {
+func (a *redisURL) takeCommon() (err error) {
 	if _, hasPassword := a.User.Password(); a.User != nil && !hasPassword && !a.Params.Has("password") {
 		a.User = url.UserPassword("", a.User.Username()) // as redis-cli reads redis://PASSWORD@HOST
 	}
@@ -75,7 +81,7 @@ func (a *redisURL) takeCommon(s *store) (err error) {
 		}
 		a.tls.InsecureSkipVerify = skip == "true"
 	}
-	return lockurl.TakeCount(a.Params, "replicas", 0, &s.replicas)
+	return lockurl.TakeCount(a.Params, "replicas", 0, &a.replicas)
 }
 
 // parseClientOptions gives go-redis the parameters that are its own. Its errors
@@ -95,33 +101,37 @@ func parseClientOptions[T any](params url.Values, parse func(string) (T, error))
 		culprit, strings.Join(lockurl.TLSParams, ", "))
 }
 
-func (a *redisURL) single(s *store) error {
+func (a *redisURL) single() (func(*store), error) {
 	if len(a.Hosts) > 1 {
-		return errors.New("redis:// takes one host: for several, use redis+cluster://, redis+sentinel:// or redis+quorum://")
+		return nil, errors.New("redis:// takes one host: for several, use redis+cluster://, redis+sentinel:// or redis+quorum://")
 	}
-	return a.attachServer(s, lockurl.Addresses(a.Hosts, "6379")[0], a.Path, func(dial dialer.Func) dialer.Func { return dial })
+	options, err := a.serverOptions(lockurl.Addresses(a.Hosts, "6379")[0], a.Path)
+	return func(s *store) { a.attachServer(s, *options, func(dial dialer.Func) dialer.Func { return dial }) }, err
 }
 
-// attachServer gives s its clients of a single server. find wraps their dialers, and may choose another address for each connection.
-func (a *redisURL) attachServer(s *store, server, database string, find func(dialer.Func) dialer.Func) error {
+func (a *redisURL) serverOptions(server, database string) (*redis.Options, error) {
 	options, err := parseClientOptions(a.Params, redis.ParseURL)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	number, err := strconv.Atoi(cmp.Or(strings.Trim(database, "/"), "0"))
 	if err != nil || number < 0 {
-		return errors.New("the URL's path is not a database number: write it like redis://HOST/0, and put parameters after a ?")
+		return nil, errors.New("the URL's path is not a database number: write it like redis://HOST/0, and put parameters after a ?")
 	}
 	if a.Params.Get("db") == "" {
 		options.DB = number
 	}
 	options.Addr, options.Username, options.Password = server, a.username, a.password
+	return options, nil
+}
+
+// attachServer gives s its clients of a single server. find wraps their dialers, and may choose another address for each connection.
+func (a *redisURL) attachServer(s *store, options redis.Options, find func(dialer.Func) dialer.Func) {
 	options.AuthEmptyPassword, options.OnConnect = true, s.onConnect
 	s.inlineConns = dialer.New(s.conns.Dial)
-	s.inline = redis.NewClient(withoutRetries(*options, find(dialer.WithTLS(s.inlineConns.Dial, a.tls))))
-	s.client = redis.NewClient(withoutRetries(*options, find(dialer.WithTLS(s.conns.Dial, a.tls))))
+	s.inline = redis.NewClient(withoutRetries(options, find(dialer.WithTLS(s.inlineConns.Dial, a.tls))))
+	s.client = redis.NewClient(withoutRetries(options, find(dialer.WithTLS(s.conns.Dial, a.tls))))
 	s.closers = append(s.closers, s.inline.Close, s.client.Close)
-	return nil
 }
 
 // withoutRetries returns options under which the core, and not go-redis, decides on retries and deadlines.
@@ -131,14 +141,15 @@ func withoutRetries(options redis.Options, dial dialer.Func) *redis.Options {
 	return &options
 }
 
-func (a *redisURL) cluster(s *store) error {
+func (a *redisURL) cluster() (func(*store), error) {
 	if database := strings.Trim(a.Path, "/"); database != "" && database != "0" {
-		return errors.New("only database 0 is supported in a Cluster: leave the path out")
+		return nil, errors.New("only database 0 is supported in a Cluster: leave the path out")
 	}
 	options, err := parseClientOptions(a.Params, redis.ParseClusterURL)
-	if err != nil {
-		return err
-	}
+	return func(s *store) { a.attachCluster(s, *options) }, err
+}
+
+func (a *redisURL) attachCluster(s *store, options redis.ClusterOptions) {
 	options.Addrs, options.Username, options.Password = lockurl.Addresses(a.Hosts, "6379"), a.username, a.password
 	options.AuthEmptyPassword, options.OnConnect = true, s.onConnect
 	// Otherwise a node that hangs would delay the lookup of the node that replaces it.
@@ -146,7 +157,6 @@ func (a *redisURL) cluster(s *store) error {
 	options.ContextTimeoutEnabled = true
 	options.MaintNotificationsConfig = &maintnotifications.Config{Mode: maintnotifications.ModeDisabled}
 	options.Dialer = deferDialErrors(dialer.WithTLS(s.conns.Dial, a.tls))
-	s.client = redis.NewClusterClient(options)
+	s.client = redis.NewClusterClient(&options)
 	s.closers = append(s.closers, s.client.Close)
-	return nil
 }

@@ -152,7 +152,7 @@ func TestPositionDoesNotFallWhenASessionResumes(t *testing.T) {
 	link := locktest.Succeeds(faultnet.New())(t)
 	defer link.Close()
 	var hangsUp atomic.Bool // as a server does during an election
-	locker := locktest.Open(t, url, func(config *driver.Config) {
+	locker := locktest.Open(t, url, distlock.WithSetting(func(config *driver.Config) {
 		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
 			if !hangsUp.Swap(false) {
 				return link.Dial(ctx, network, address)
@@ -161,7 +161,7 @@ func TestPositionDoesNotFallWhenASessionResumes(t *testing.T) {
 			go func() { _, _ = server.Read(make([]byte, 1024)); _ = server.Close() }()
 			return client, nil
 		}
-	})
+	}))
 	markers := locker.Driver().Info().Markers
 	var highest int64
 	look := func() bool {

@@ -54,12 +54,7 @@ func (s results) readResult(node string, now int64) (storedResult, error) {
 	return storedResult{sealed, stat.Version, time.Duration(stat.Mtime+sealed.Milliseconds+1-now) * time.Millisecond}, err
 }
 
-func (s results) Load(ctx context.Context, key string) ([]byte, error) {
-	loaded, err := s.LoadResult(ctx, key)
-	return loaded.Value, err
-}
-
-func (s results) LoadResult(ctx context.Context, key string) (driver.Result, error) {
+func (s results) Load(ctx context.Context, key string) (driver.Result, error) {
 	var stored storedResult
 	err := s.do(ctx, func(current *session) error {
 		return orAbsent(s.atServerTime(current, func(now int64) (err error) {
@@ -109,6 +104,33 @@ func (s results) replace(node string, data []byte, token, now int64) error {
 	return err
 }
 
+func (s results) Delete(ctx context.Context, key string, token int64) error {
+	node := s.resultNode(key)
+	return s.do(ctx, func(current *session) error {
+		return orAbsent(s.atServerTime(current, func(now int64) error {
+			for ctx.Err() == nil {
+				_, bucket, err := s.client.Get(path.Dir(node))
+				if err != nil {
+					return err
+				}
+				stored, err := s.readResult(node, now)
+				if err != nil || stored.Token > token {
+					return err
+				}
+				if err := s.remove(node, stored.version, bucket.Version); !isConflict(err) {
+					return err
+				}
+			}
+			return ctx.Err()
+		}))
+	})
+}
+
+func (s results) remove(node string, version, bucketVersion int32) error {
+	_, err := s.client.Multi(&zk.SetDataRequest{Path: path.Dir(node), Version: bucketVersion}, &zk.DeleteRequest{Path: node, Version: version})
+	return err
+}
+
 func (s results) Sweep(ctx context.Context) (time.Duration, error) {
 	var next time.Duration
 	err := s.do(ctx, func(current *session) error {
@@ -139,7 +161,7 @@ func (s results) sweepBucket(ctx context.Context, bucket string, now int64, next
 		node := bucket + "/" + children[0]
 		stored, err := s.readResult(node, now)
 		if err == nil && stored.left <= 0 {
-			_, err = s.client.Multi(&zk.SetDataRequest{Path: bucket, Version: version}, &zk.DeleteRequest{Path: node, Version: stored.version})
+			err = s.remove(node, stored.version, version)
 			version++
 		}
 		switch {

@@ -85,7 +85,7 @@ func (s *store) preflight(ctx context.Context, ensemble Config, config driver.Co
 }
 
 func (s *store) Info() driver.Info {
-	return driver.Info{TTL: s.ttl, Results: results{s}, Inspector: inspector{s}, Tokens: tokens{results{s}}, Markers: markers{s}, Guarantees: guarantees}
+	return driver.Info{TTL: s.ttl, Results: results{s}, Inspector: inspector{s}, Tokens: tokens{s}, Markers: markers{s}, Guarantees: guarantees}
 }
 
 func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {

@@ -13,7 +13,7 @@ import (
 )
 
 // tokens implements [driver.Tokens].
-type tokens struct{ results }
+type tokens struct{ *store }
 
 // An offset is what raises have added to the zxids, which cannot be set. It never falls.
 // The zero value stands for a prefix whose tokens were never raised.
@@ -44,11 +44,18 @@ type raise struct {
 	err         error
 }
 
-func (s tokens) Raise(ctx context.Context, above int64, held driver.Claim) (int64, error) {
-	holder, _ := held.(*claim)
-	if holder != nil && holder.sequence >= above {
-		return holder.sequence, nil
+func (s tokens) Raise(ctx context.Context, above int64) (int64, error) {
+	return s.raise(ctx, above, nil)
+}
+
+func (s tokens) RaiseName(ctx context.Context, held driver.Claim, above int64) (err error) {
+	if holder := held.(*claim); holder.sequence < above {
+		_, err = s.raise(ctx, above, holder)
 	}
+	return err
+}
+
+func (s tokens) raise(ctx context.Context, above int64, holder *claim) (int64, error) {
 	var highest int64
 	err := s.do(ctx, func(current *session) (err error) {
 		for ctx.Err() == nil {

@@ -23,7 +23,7 @@ const high = 1 << 51
 
 func raise(t *testing.T, locker *distlock.Locker, above int64) (highest int64) {
 	t.Helper()
-	return locktest.Succeeds(locker.Driver().Info().Tokens.Raise(t.Context(), above, nil))(t)
+	return locktest.Succeeds(locker.Driver().Info().Tokens.Raise(t.Context(), above))(t)
 }
 
 func justAbove(t *testing.T, token, sequence int64) {
@@ -184,7 +184,7 @@ func holdAndRaise(t *testing.T, locker *distlock.Locker, name string, next func(
 		status, err = claim.Try(ctx, true)
 	}
 	if err == nil {
-		_, err = locker.Driver().Info().Tokens.Raise(ctx, next(status.Sequence), claim)
+		err = locker.Driver().Info().Tokens.RaiseName(ctx, claim, next(status.Sequence))
 	}
 	return errors.Join(err, claim.Release(ctx))
 }

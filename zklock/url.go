@@ -1,8 +1,6 @@
 package zklock
 
 import (
-	"context"
-
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/lockurl"
@@ -14,7 +12,7 @@ func init() {
 	}
 }
 
-func open(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
+func open(target driver.URL, config driver.Config) (*driver.Connector, error) {
 	ensemble := Config{Servers: target.Hosts, Chroot: target.Path}
 	ensemble.Username, ensemble.Password = lockurl.TakeCredentials(target)
 	ensemble.Marker, _ = lockurl.Take(target.Params, "marker")
@@ -32,5 +30,5 @@ func open(ctx context.Context, target driver.URL, config driver.Config) (driver.
 	if err := lockurl.RefuseRest(target.Params, append([]string{"username", "password", "acl", "marker", "max_path_bytes"}, lockurl.TLSParams...)...); err != nil {
 		return nil, err
 	}
-	return ensemble.connect(ctx, config)
+	return ensemble.open(config)
 }

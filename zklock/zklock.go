@@ -19,7 +19,6 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/format"
-	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/tasks"
 )
 
@@ -47,7 +46,7 @@ type Config struct {
 // New returns a Locker with a connection of its own. It cannot use a *zk.Conn of
 // yours, because that does not tell which session timeout the server granted.
 func New(ctx context.Context, ensemble Config, options ...distlock.Option) (*distlock.Locker, error) {
-	return distlock.New(ctx, ensemble.connect, options...)
+	return distlock.New(ctx, ensemble.open, options...)
 }
 
 // minPathBytes has room for the path of the longest name.
@@ -59,26 +58,32 @@ var (
 	pathPattern = regexp.MustCompile(`^[ -~\x{A0}-\x{D7FF}\x{F900}-\x{FFEF}]*$`)
 )
 
-func (ensemble Config) connect(ctx context.Context, config driver.Config) (driver.Driver, error) {
-	s := &store{
-		root: strings.TrimSuffix(path.Join("/", ensemble.Chroot, config.Prefix), "/"), verbatim: config.Prefix == "",
-		marker: cmp.Or(ensemble.Marker, "lock-"), acl: zk.WorldACL(zk.PermAll), metadata: format.NewMetadataWriter(config.Owner),
-	}
-	s.paths.Limit = cmp.Or(ensemble.MaxPathBytes, 1000000)
+func (ensemble Config) open(config driver.Config) (*driver.Connector, error) {
+	ensemble.Marker, ensemble.MaxPathBytes = cmp.Or(ensemble.Marker, "lock-"), cmp.Or(ensemble.MaxPathBytes, 1000000)
+	root := strings.TrimSuffix(path.Join("/", ensemble.Chroot, config.Prefix), "/")
 	switch {
-	case s.paths.Limit < minPathBytes:
-		return nil, fmt.Errorf("MaxPathBytes is %d: give %d or more", s.paths.Limit, minPathBytes)
-	case !markerPattern.MatchString(s.marker):
-		return nil, fmt.Errorf("the marker %q must have only letters, - and _", s.marker)
-	case !pathPattern.MatchString(s.root):
-		return nil, fmt.Errorf("ZooKeeper cannot hold the path %q: keep the chroot and the prefix to printable characters", s.root)
+	case ensemble.MaxPathBytes < minPathBytes:
+		return nil, fmt.Errorf("MaxPathBytes is %d: give %d or more", ensemble.MaxPathBytes, minPathBytes)
+	case !markerPattern.MatchString(ensemble.Marker):
+		return nil, fmt.Errorf("the marker %q must have only letters, - and _", ensemble.Marker)
+	case !pathPattern.MatchString(root):
+		return nil, fmt.Errorf("ZooKeeper cannot hold the path %q: keep the chroot and the prefix to printable characters", root)
 	case (ensemble.Username == "") != (ensemble.Password == ""), ensemble.CreatorOnly && ensemble.Username == "":
 		return nil, errors.New("ZooKeeper needs both a user and a password for this: write USER:PASSWORD@")
-	case ensemble.CreatorOnly:
-		s.acl = zk.AuthACL(zk.PermAll)
 	}
-	if config.Offline {
-		return lazy.Offline(guarantees), nil
+	return &driver.Connector{Guarantees: guarantees, Connect: func(ctx context.Context) (driver.Driver, error) {
+		return ensemble.connect(ctx, root, config)
+	}}, nil
+}
+
+func (ensemble Config) connect(ctx context.Context, root string, config driver.Config) (driver.Driver, error) {
+	s := &store{
+		root: root, verbatim: config.Prefix == "", marker: ensemble.Marker,
+		acl: zk.WorldACL(zk.PermAll), metadata: format.NewMetadataWriter(config.Owner),
+	}
+	s.paths.Limit = ensemble.MaxPathBytes
+	if ensemble.CreatorOnly {
+		s.acl = zk.AuthACL(zk.PermAll)
 	}
 	var err error
 	if s.connection, err = dial(ctx, ensemble, config); err != nil {
@@ -88,7 +93,7 @@ func (ensemble Config) connect(ctx context.Context, config driver.Config) (drive
 	s.updates = tasks.Batcher[*update]{Send: s.sendUpdates, Inline: true, Limit: min(maxBatchedUpdates, s.paths.Limit/maxBatchedBytes), Tasks: &s.tasks}
 	s.offsetNode, s.graceMarker = watched{store: s, node: s.root + "/!tokens"}, watched{store: s, node: s.root + "/!marker"}
 	s.noGracePeriod = config.NoGracePeriod
-	s.connectAgain = func(ctx context.Context) (driver.Driver, error) { return ensemble.connect(ctx, config) }
+	s.connectAgain = func(ctx context.Context) (driver.Driver, error) { return ensemble.connect(ctx, root, config) }
 	s.raises = tasks.Batcher[*raise]{Send: s.sendRaises, Limit: math.MaxInt, Tasks: &s.tasks}
 	if err := s.preflight(ctx, ensemble, config); err != nil {
 		_ = s.Close(ctx)

@@ -13,7 +13,7 @@ import (
 
 	"github.com/distlock/distlock"
 	_ "github.com/distlock/distlock/all"
-	"github.com/distlock/distlock/internal/inspectonly"
+	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/lockurl"
 )
 
@@ -82,7 +82,7 @@ func (s *store) with(ctx context.Context, use func(*distlock.Locker) error, opti
 
 // inspect is with for a command that takes no lock, and so must create nothing in the store.
 func (s *store) inspect(ctx context.Context, use func(*distlock.Locker) error) error {
-	return s.with(ctx, use, inspectonly.Option)
+	return s.with(ctx, use, distlock.WithSetting(func(config *driver.Config) { config.InspectOnly = true }))
 }
 
 // String leaves out the credentials, and every parameter but the prefix.

@@ -9,9 +9,12 @@ import (
 	"github.com/distlock/distlock/internal/leases"
 )
 
+// Guarantees returns what the driver keeps on any store, for a [driver.Connector].
+func Guarantees() driver.Guarantees { return leases.Guarantees }
+
 // New returns a driver that keeps locks in store, once the store has answered. The
-// driver closes store, and so does New if it fails. Call it from a [driver.Opener]
-// or a [driver.Connector], and make the store's connections through config.Dial.
+// driver closes store, and so does New if it fails. Call it from the Connect of a
+// [driver.Connector], and make the store's connections through config.Dial.
 //
 // The driver offers everything except results. To add those, embed it in a type whose Info sets them.
 func New(ctx context.Context, store Store, config driver.Config, options Options) (driver.Driver, error) {

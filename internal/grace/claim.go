@@ -58,7 +58,7 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	floor, err := c.shard.admit(ctx, status.Evidence, sent, position)
 	if err == nil && g.tokens != nil && !c.request.Shared && status.Sequence <= floor {
 		status.Sequence = floor + 1
-		_, err = g.tokens.Raise(ctx, status.Sequence, stored)
+		err = g.tokens.RaiseName(ctx, stored, status.Sequence)
 	}
 	if err != nil {
 		c.refused = true

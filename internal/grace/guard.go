@@ -21,7 +21,6 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/failure"
 	"github.com/distlock/distlock/internal/format"
-	"github.com/distlock/distlock/internal/inspectonly"
 	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/tasks"
 )
@@ -45,12 +44,11 @@ const (
 	withdrawalTimeout = 150 * time.Millisecond
 )
 
-type knownNew struct{}
+// Settings holds what a test can tell a Guard.
+type Settings struct{ knownNew bool }
 
-func (knownNew) Backend() string { return "grace" }
-
-// KnownNew is the distlock.Option of a test that knows its prefix to be new, so that Open need not wait for objections.
-func KnownNew(config *driver.Config) { config.Settings = append(config.Settings, knownNew{}) }
+// KnownNew, given to distlock.WithSetting, says that a test's prefix is new, so that Open need not wait for objections.
+func KnownNew(settings *Settings) { settings.knownNew = true }
 
 // A Guard is a driver that adds the grace period to another.
 type Guard struct {
@@ -80,12 +78,14 @@ type Guard struct {
 // Protect returns store with a Guard around its driver, if it needs one. After an error it has closed store.
 // peers is nil except for a server of a quorum.
 func Protect(ctx context.Context, store *lazy.Store, config driver.Config, peers *Peers) (*lazy.Store, error) {
-	if store.Markers == nil || config.NoGracePeriod || config.Offline {
+	if store.Markers == nil || config.NoGracePeriod {
 		return store, nil
 	}
 	g := &Guard{Driver: store.Driver, markers: store.Markers, tokens: store.Tokens, config: config, ttl: max(store.TTL, config.TTL)}
 	g.owner, g.slack = format.NewClaimID()[:12], min(max(g.ttl, minSlack), maxSlack)
-	if !slices.Contains(config.Settings, driver.Setting(knownNew{})) {
+	var settings Settings
+	driver.Apply(config, &settings)
+	if !settings.knownNew {
 		g.window, g.peers = objectionWindow, peers
 	}
 	g.life, g.end = context.WithCancel(context.Background())
@@ -96,7 +96,7 @@ func Protect(ctx context.Context, store *lazy.Store, config driver.Config, peers
 	if guarded.Markers = nil; store.Tokens != nil {
 		guarded.Tokens = tokens{store.Tokens, g}
 	}
-	if inspectonly.Requested(config) {
+	if config.InspectOnly {
 		return guarded, nil
 	}
 	if err := g.open(ctx); err != nil {
@@ -129,7 +129,7 @@ func (g *Guard) open(ctx context.Context) error {
 			return err
 		}
 		if floor := s.known.Load().floor; g.tokens != nil && s.known.Load().evidence.Now.IsZero() {
-			if _, err := g.tokens.Raise(ctx, floor, nil); err != nil {
+			if _, err := g.tokens.Raise(ctx, floor); err != nil {
 				return err
 			}
 		}
@@ -229,13 +229,18 @@ type tokens struct {
 	guard *Guard
 }
 
-func (t tokens) Raise(ctx context.Context, above int64, held driver.Claim) (int64, error) {
-	if held != nil {
-		held = *held.(*claim).stored.Load()
-	}
-	highest, err := t.Tokens.Raise(ctx, above, held)
+func (t tokens) Raise(ctx context.Context, above int64) (int64, error) {
+	highest, err := t.Tokens.Raise(ctx, above)
 	if err == nil {
 		raise(&t.guard.sequence, above)
 	}
 	return highest, err
+}
+
+func (t tokens) RaiseName(ctx context.Context, held driver.Claim, above int64) error {
+	err := t.Tokens.RaiseName(ctx, *held.(*claim).stored.Load(), above)
+	if err == nil {
+		raise(&t.guard.sequence, above)
+	}
+	return err
 }

@@ -16,7 +16,6 @@ import (
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/failure"
-	"github.com/distlock/distlock/internal/inspectonly"
 	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/tasks"
 )
@@ -88,7 +87,7 @@ func (d *Driver) start(ctx context.Context) (err error) {
 		default:
 			kept = append(kept, store.Guarantees)
 			d.info.TTL, d.info.MaxSequence = least(d.info.TTL, store.TTL), least(d.info.MaxSequence, store.MaxSequence)
-			d.info.Sharded = d.info.Sharded || store.Sharded
+			d.info.MaxInFlight = max(d.info.MaxInFlight, store.MaxInFlight)
 		}
 	}
 	if err := stores.failure(d); err != nil {
@@ -97,7 +96,10 @@ func (d *Driver) start(ctx context.Context) (err error) {
 	if d.info.Guarantees = KeptByAll(kept...); !d.isMove() {
 		d.info.Guarantees = KeptByQuorum(d.info.Guarantees)
 	}
-	if inspectonly.Requested(d.config) {
+	if !d.info.Guarantees.Inspection {
+		d.info.Inspector = nil
+	}
+	if d.config.InspectOnly {
 		return nil
 	}
 	if err := d.level(ctx); err != nil {

@@ -119,7 +119,7 @@ func (p *part) confirm(ctx context.Context, sequence int64) (time.Time, error) {
 		return time.Time{}, errNotHeld
 	}
 	if !p.whole.request.Shared && p.status.Sequence != sequence {
-		if _, err := p.member.Conn.Current().Tokens.Raise(ctx, sequence, stored); err != nil {
+		if err := p.member.Conn.Current().Tokens.RaiseName(ctx, stored, sequence); err != nil {
 			return time.Time{}, err
 		}
 		p.status.Sequence = sequence

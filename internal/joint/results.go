@@ -8,10 +8,10 @@ import (
 	"github.com/distlock/distlock/internal/lazy"
 )
 
-// LoadResult implements [driver.Tokens]. Of several results, the one with the greatest token counts.
-func (d *Driver) LoadResult(ctx context.Context, key string) (newest driver.Result, _ error) {
+// Load implements [driver.Results]. Of several results, the one with the greatest token counts.
+func (d *Driver) Load(ctx context.Context, key string) (newest driver.Result, _ error) {
 	found := askStores(ctx, d, always, func(ctx context.Context, store *lazy.Store, _ int) (driver.Result, error) {
-		return store.Tokens.LoadResult(ctx, key)
+		return store.Results.Load(ctx, key)
 	})
 	if err := found.failure(d); err != nil {
 		return newest, err
@@ -24,29 +24,25 @@ func (d *Driver) LoadResult(ctx context.Context, key string) (newest driver.Resu
 	return newest, nil
 }
 
-// Load implements [driver.Results].
-func (d *Driver) Load(ctx context.Context, key string) ([]byte, error) {
-	kept, err := d.LoadResult(ctx, key)
-	return kept.Value, err
-}
-
 // Save implements [driver.Results].
 func (d *Driver) Save(ctx context.Context, result driver.Result) error {
-	save := func(ctx context.Context, store *lazy.Store, _ int) ([]byte, error) {
-		return nil, store.Results.Save(ctx, result)
-	}
-	if !result.Forget {
-		return askStores(ctx, d, always, save).failure(d)
-	}
-	// A server that was left out would bring the result back. Nothing is removed
-	// unless all answer, or a repeated Forget would find no result and report success.
-	load := func(ctx context.Context, store *lazy.Store, _ int) ([]byte, error) {
-		return store.Results.Load(ctx, result.Key)
-	}
-	if err := askStores(ctx, d, nil, load).firstFailure(); err != nil {
+	return askStores(ctx, d, always, func(ctx context.Context, store *lazy.Store, _ int) (struct{}, error) {
+		return struct{}{}, store.Results.Save(ctx, result)
+	}).failure(d)
+}
+
+// Delete implements [driver.Results]. A server that was left out would bring the result back. Nothing
+// is removed unless all answer, or a repeated once.Forget would find no result and report success.
+func (d *Driver) Delete(ctx context.Context, key string, token int64) error {
+	err := askStores(ctx, d, nil, func(ctx context.Context, store *lazy.Store, _ int) (driver.Result, error) {
+		return store.Results.Load(ctx, key)
+	}).firstFailure()
+	if err != nil {
 		return err
 	}
-	return askStores(ctx, d, nil, save).firstFailure()
+	return askStores(ctx, d, nil, func(ctx context.Context, store *lazy.Store, _ int) (struct{}, error) {
+		return struct{}{}, store.Results.Delete(ctx, key, token)
+	}).firstFailure()
 }
 
 // Sweep implements [driver.Results].

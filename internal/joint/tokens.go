@@ -10,14 +10,16 @@ import (
 	"github.com/distlock/distlock/internal/lazy"
 )
 
-// Raise implements [driver.Tokens]. Without a claim, it also raises each store above the others.
-func (d *Driver) Raise(ctx context.Context, above int64, held driver.Claim) (highest int64, err error) {
-	if held != nil { // this quorum is one side of a move
-		_, err := held.(*claim).grant(ctx, above, 0)
-		return above, err
-	}
+// RaiseName implements [driver.Tokens], for a quorum that is one side of a move.
+func (d *Driver) RaiseName(ctx context.Context, held driver.Claim, above int64) error {
+	_, err := held.(*claim).grant(ctx, above, 0)
+	return err
+}
+
+// Raise implements [driver.Tokens]. It also raises each store above the others.
+func (d *Driver) Raise(ctx context.Context, above int64) (highest int64, err error) {
 	found := askStores(ctx, d, nil, func(ctx context.Context, store *lazy.Store, _ int) (int64, error) {
-		return store.Tokens.Raise(ctx, 0, nil)
+		return store.Tokens.Raise(ctx, 0)
 	})
 	highestExcept := func(skipped int) int64 {
 		highest := above
@@ -33,7 +35,7 @@ func (d *Driver) Raise(ctx context.Context, above int64, held driver.Claim) (hig
 		return 0, err
 	}
 	return highest, askStores(ctx, d, nil, func(ctx context.Context, store *lazy.Store, i int) (int64, error) {
-		return store.Tokens.Raise(ctx, highestExcept(i), nil)
+		return store.Tokens.Raise(ctx, highestExcept(i))
 	}).failure(d)
 }
 
@@ -54,7 +56,7 @@ func (d *Driver) level(ctx context.Context) error {
 		}
 		d.reversed.Store(reversed)
 	}
-	_, err := d.Raise(ctx, 0, nil)
+	_, err := d.Raise(ctx, 0)
 	return err
 }
 

@@ -133,14 +133,3 @@ func (c *Conn) Close(ctx context.Context) error {
 	}
 	return nil
 }
-
-// Offline returns what a Connector returns if driver.Config.Offline is set.
-func Offline(guarantees driver.Guarantees) driver.Driver { return offline{guarantees: guarantees} }
-
-type offline struct {
-	driver.Driver // nil, because the core calls only the methods below
-	guarantees    driver.Guarantees
-}
-
-func (o offline) Info() driver.Info         { return driver.Info{Guarantees: o.guarantees} }
-func (offline) Close(context.Context) error { return nil }

@@ -10,7 +10,6 @@ import (
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/format"
-	"github.com/distlock/distlock/internal/inspectonly"
 	"github.com/distlock/distlock/internal/tasks"
 )
 
@@ -68,7 +67,7 @@ func (d *Driver) start(ctx context.Context) error {
 		return fmt.Errorf("this store's clock counts in steps of %v, so a TTL of %v cannot be kept: choose %v or more",
 			tick, d.config.TTL, 4*tick)
 	}
-	locks := !inspectonly.Requested(d.config)
+	locks := !d.config.InspectOnly
 	if locks && d.options.Listen != nil {
 		subscribing, answered := context.WithTimeout(ctx, d.config.Timeout)
 		d.tasks.Go(func() { d.listen(answered) })
@@ -90,12 +89,17 @@ func (d *Driver) runInBackground(steps []*step) {
 	d.run(ctx, steps)
 }
 
+// Guarantees is what a Driver keeps on any store. It is Quiet only with Options.Listen.
+var Guarantees = driver.Guarantees{
+	AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true,
+	SurvivesReconnect: true, Readers: true, Permits: true, Inspection: true,
+}
+
 // Info implements [driver.Driver].
 func (d *Driver) Info() driver.Info {
-	return driver.Info{TTL: d.config.TTL, Inspector: d, Guarantees: driver.Guarantees{
-		AcrossProcesses: true, AcrossMachines: true, Expiry: true, Fencing: true, Fair: true,
-		Quiet: d.options.Listen != nil, SurvivesReconnect: true, Readers: true, Permits: true, Inspection: true,
-	}}
+	info := driver.Info{TTL: d.config.TTL, Inspector: d, Guarantees: Guarantees}
+	info.Guarantees.Quiet = d.options.Listen != nil
+	return info
 }
 
 const aliasRoot = "/lock/"

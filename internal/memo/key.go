@@ -17,8 +17,6 @@ const (
 	maxKeep = 100 * 365 * 24 * time.Hour
 	// saveGrace is how long saving is still tried after the function's context has ended.
 	saveGrace = 2 * time.Second
-	// forgetChecks is how often Forget looks whether the result has expired, which takes 5 s or more.
-	forgetChecks = 28
 )
 
 // A Key is one result together with the lock that guards it. It serves one call.
@@ -75,33 +73,28 @@ func (k *Key) Update(ctx context.Context, keep time.Duration, fn func(ctx contex
 		if value, err = fn(ctx, value); err != nil {
 			return err
 		}
-		return k.save(ctx, format.EncodeResult(value, k.limit()), token, keep, false)
+		return k.save(ctx, format.EncodeResult(value, k.limit()), token, keep)
 	})
 }
 
-// Forget is once.Forget. It replaces the result with a copy that expires at once, which every driver and every release understands.
+// Forget is once.Forget.
 func (k *Key) Forget(ctx context.Context) error {
-	if err := k.prepare(time.Millisecond); err != nil {
-		return err
+	if k.Err != nil {
+		return k.wrap(k.Err)
 	}
 	return k.WithLock(ctx, func(ctx context.Context, token int64) error {
-		for attempt := 0; ; attempt++ {
-			stored, err := k.load(ctx)
-			if stored == nil || err != nil {
-				return k.wrap(err)
-			}
-			switch attempt {
-			case 0:
-				last := driver.Result{Key: k.Name, Value: stored, Token: token, Keep: time.Millisecond, Forget: true}
-				if err := k.retry(ctx, func(call context.Context) error { return k.Conn.Current().Results.Save(call, last) }); err != nil {
-					return k.wrap(err)
-				}
-				k.sweepWithin(last.Keep)
-			case forgetChecks:
-				return k.wrap(errors.New("the store still has the result, whose token is greater than today's: if the store was restored or replaced, raise its tokens"))
-			}
-			time.Sleep(failure.Backoff(attempt, failure.OutagePause))
+		stored, err := k.load(ctx)
+		if stored == nil || err != nil {
+			return k.wrap(err)
 		}
+		err = k.retry(ctx, func(call context.Context) error { return k.Conn.Current().Results.Delete(call, k.Name, token) })
+		if err == nil {
+			stored, err = k.load(ctx)
+		}
+		if err == nil && stored != nil {
+			err = errors.New("the store still has the result, whose token is greater than today's: if the store was restored or replaced, raise its tokens")
+		}
+		return k.wrap(err)
 	})
 }
 
@@ -152,7 +145,7 @@ func (k *Key) produce(ctx context.Context, keep time.Duration, fn func(context.C
 			made = []byte{}
 		}
 		stored = format.EncodeResult(made, k.limit())
-		return k.save(ctx, stored, token, keep, true)
+		return k.save(ctx, stored, token, keep)
 	})
 	return stored, made, err
 }
@@ -180,15 +173,14 @@ func (k *Key) load(ctx context.Context) (stored []byte, err error) {
 
 // save goes on a little after ctx has ended, since the work is done. The token
 // stops a late result from replacing a newer one.
-func (k *Key) save(ctx context.Context, stored []byte, token int64, keep time.Duration, final bool) error {
+func (k *Key) save(ctx context.Context, stored []byte, token int64, keep time.Duration) error {
 	keep = min(max(keep, time.Millisecond), maxKeep)
 	began := time.Now()
 	saving, cancel := context.WithCancel(k.Life)
 	defer cancel()
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(saveGrace, cancel) })()
 	err := k.retry(saving, func(call context.Context) error {
-		// Once the lease has ended, the next holder may have found no result, and may save its own.
-		return k.Conn.Current().Results.Save(call, driver.Result{Key: k.Name, Value: stored, Token: token, Keep: keep, Final: final && ctx.Err() == nil})
+		return k.Conn.Current().Results.Save(call, driver.Result{Key: k.Name, Value: stored, Token: token, Keep: keep})
 	})
 	if failure.IsContextError(err) {
 		err = failure.AsOutage(err)

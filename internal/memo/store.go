@@ -147,7 +147,8 @@ func (s *Store) loadOnce(ctx context.Context, key string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	return results.Load(ctx, key)
+	kept, err := results.Load(ctx, key)
+	return kept.Value, err
 }
 
 // limit is the size of the largest result. The store must have answered a request.

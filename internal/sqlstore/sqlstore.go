@@ -29,12 +29,10 @@ const SetupTimeout = 10 * time.Second
 // A Server is what differs between the backends. All its errors are classified.
 type Server interface {
 	leases.Store
+	driver.Results
 	// These two are those of [driver.Markers].
 	Swap(ctx context.Context, shard, old, next string) (driver.Evidence, error)
 	Continues(earlier, later string) bool
-	LoadResult(ctx context.Context, key string) (driver.Result, error)
-	Save(ctx context.Context, kept driver.Result) error
-	Sweep(ctx context.Context) (time.Duration, error)
 	// Raise is that method of [driver.Tokens], for a database that has one counter for all names.
 	Raise(ctx context.Context, above int64) (highest int64, err error)
 

@@ -12,6 +12,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/testkit/locktest"
 )
 
 // A Flaw is one way to get a lock wrong.
@@ -45,19 +46,13 @@ func URL(sound string, flaw Flaw) string {
 }
 
 func init() {
-	distlock.Register("broken", func(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
-		return Connector(Flaw(target.Hosts[0]), func(ctx context.Context, config driver.Config) (driver.Driver, error) {
-			locker, err := distlock.Open(ctx, target.Params.Get("sound"), func(inner *driver.Config) { *inner = config })
-			if err != nil {
-				return nil, err
-			}
-			return locker.Driver(), nil // an unused Locker has nothing else to close
-		})(ctx, config)
+	distlock.Register("broken", func(target driver.URL, config driver.Config) (*driver.Connector, error) {
+		return locktest.Opener(Connector(Flaw(target.Hosts[0]), locktest.Through(target.Params.Get("sound"))))(config)
 	})
 }
 
 // Connector gives the drivers of sound that flaw.
-func Connector(flaw Flaw, sound driver.Connector) driver.Connector {
+func Connector(flaw Flaw, sound locktest.Connect) locktest.Connect {
 	return func(ctx context.Context, config driver.Config) (_ driver.Driver, err error) {
 		s := &store{flaw: flaw, config: config}
 		switch flaw {

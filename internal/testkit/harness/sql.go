@@ -11,6 +11,7 @@ import (
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/conformance"
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/testkit/locktest"
 )
 
 var leaseEntry = regexp.MustCompile(`(?m)^[0-9a-f.]{32,} (\d{16}) `)
@@ -64,15 +65,11 @@ func InRandomModes(h conformance.Harness) conformance.Harness {
 }
 
 func init() {
-	distlock.Register("modes", func(ctx context.Context, target driver.URL, config driver.Config) (driver.Driver, error) {
+	distlock.Register("modes", func(target driver.URL, config driver.Config) (*driver.Connector, error) {
 		inner := target.Params.Get("of")
 		if config.Prefix != "distlock" {
 			inner += []string{"", "&mode=row", "&mode=lease"}[rand.N(3)]
 		}
-		locker, err := distlock.Open(ctx, inner, func(own *driver.Config) { *own = config })
-		if err != nil {
-			return nil, err
-		}
-		return locker.Driver(), nil // an unused Locker has nothing else to close
+		return locktest.Opener(locktest.Through(inner))(config)
 	})
 }

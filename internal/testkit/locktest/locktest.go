@@ -80,7 +80,7 @@ func Within(t testing.TB, limit time.Duration) context.Context {
 // Open returns a Locker that is closed with the test. It takes a store with no marker for a new one, without waiting.
 func Open(t testing.TB, url string, options ...distlock.Option) *distlock.Locker {
 	t.Helper()
-	return OpenUnaware(t, url, append([]distlock.Option{grace.KnownNew}, options...)...)
+	return OpenUnaware(t, url, append([]distlock.Option{KnownNew}, options...)...)
 }
 
 // OpenUnaware is Open for a process that cannot know whether the store is new or has been emptied.
@@ -92,10 +92,40 @@ func OpenUnaware(t testing.TB, url string, options ...distlock.Option) *distlock
 	return locker
 }
 
-// New is Open for a connector.
-func New(t testing.TB, connect driver.Connector, options ...distlock.Option) *distlock.Locker {
+// KnownNew tells a Locker that its prefix is new, so that Open need not wait for objections.
+var KnownNew = distlock.WithSetting(grace.KnownNew)
+
+// InspectOnly opens a Locker as the command does for ls.
+var InspectOnly = distlock.WithSetting(func(config *driver.Config) { config.InspectOnly = true })
+
+// A Connect makes a driver in one step.
+type Connect = func(context.Context, driver.Config) (driver.Driver, error)
+
+// Through returns a Connect that makes the driver of url.
+func Through(url string) Connect {
+	return func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+		locker, err := distlock.Open(ctx, url, distlock.WithSetting(func(inner *driver.Config) { *inner = config }))
+		if err != nil {
+			return nil, err
+		}
+		return locker.Driver(), nil // an unused Locker has nothing else to close
+	}
+}
+
+// Opener turns connect into what distlock.New takes. A lazy Locker assumes that it can inspect and keep results.
+func Opener(connect Connect) func(driver.Config) (*driver.Connector, error) {
+	return func(config driver.Config) (*driver.Connector, error) {
+		return &driver.Connector{
+			Guarantees: driver.Guarantees{Inspection: true, ResultBytes: 1},
+			Connect:    func(ctx context.Context) (driver.Driver, error) { return connect(ctx, config) },
+		}, nil
+	}
+}
+
+// New is Open for a driver of the test's own.
+func New(t testing.TB, connect Connect, options ...distlock.Option) *distlock.Locker {
 	t.Helper()
-	locker := Succeeds(distlock.New(t.Context(), connect, options...))(t)
+	locker := Succeeds(distlock.New(t.Context(), Opener(connect), options...))(t)
 	t.Cleanup(func() { _ = locker.Close() })
 	return locker
 }
@@ -106,7 +136,7 @@ func OpenLinked(t testing.TB, url string, options ...distlock.Option) (*distlock
 	link, err := faultnet.New()
 	Must(t, err)
 	t.Cleanup(link.Close)
-	locker := Open(t, url, append(options, func(config *driver.Config) { config.Dial = link.Dial })...)
+	locker := Open(t, url, append(options, distlock.WithSetting(func(config *driver.Config) { config.Dial = link.Dial }))...)
 	t.Cleanup(link.Heal)
 	return locker, link
 }
@@ -114,7 +144,7 @@ func OpenLinked(t testing.TB, url string, options ...distlock.Option) (*distlock
 // OpenFails checks that Open's error mentions each of words, and not the password.
 func OpenFails(t testing.TB, url string, words ...string) error {
 	t.Helper()
-	locker, err := distlock.Open(t.Context(), url, grace.KnownNew)
+	locker, err := distlock.Open(t.Context(), url, KnownNew)
 	if err == nil {
 		_ = locker.Close()
 		t.Fatalf("%s was opened", url)

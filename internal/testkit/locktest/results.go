@@ -42,10 +42,10 @@ func (h HookedResults) Around(results driver.Results) driver.Results {
 }
 
 // Load implements [driver.Results].
-func (h HookedResults) Load(ctx context.Context, key string) ([]byte, error) {
+func (h HookedResults) Load(ctx context.Context, key string) (driver.Result, error) {
 	if h.BeforeLoad != nil {
 		if err := h.BeforeLoad(); err != nil {
-			return nil, err
+			return driver.Result{}, err
 		}
 	}
 	return h.Results.Load(ctx, key)

@@ -102,7 +102,7 @@ func FleetIsServed(t *testing.T, url string) {
 	})
 	t.Run("TwentyReplicasLeadFiveNames", func(t *testing.T) {
 		var conns Conns
-		lead(t, url, 20, 5, conns.Option)
+		lead(t, url, 20, 5, distlock.WithSetting(conns.Option))
 		// Each has three at most for its records, and a leader one more for its companion locks.
 		if _, peak := conns.Count(); peak > 20*3+5 {
 			t.Errorf("%d connections were open at once", peak)

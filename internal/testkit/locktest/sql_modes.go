@@ -121,7 +121,7 @@ func SQLModes(t *testing.T, url string) {
 	})
 	t.Run("HundredPermitsTakeFourConnections", func(t *testing.T) {
 		var conns Conns
-		permits := open(t, 0, conns.Option).Semaphore("job", 100)
+		permits := open(t, 0, distlock.WithSetting(conns.Option)).Semaphore("job", 100)
 		for range 100 {
 			UnlockAtClose(Succeeds(permits.Lock(Within(t, Timeout)))(t))
 		}

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/internal/inspectonly"
 )
 
 // SQLRecords checks the table of records on both SQL servers. url names no mode, and the
@@ -18,7 +17,7 @@ import (
 func SQLRecords(t *testing.T, url string, admin *sql.DB, keyColumn string) {
 	exec := func(statement string) { Succeeds(admin.Exec(statement))(t) }
 	t.Run("InspectionCreatesNothing", func(t *testing.T) {
-		operator := Open(t, url, inspectonly.Option)
+		operator := Open(t, url, InspectOnly)
 		line := Succeeds(operator.Inspect(t.Context(), "job"))(t)
 		for line, err := range operator.List(t.Context(), "") {
 			t.Errorf("%+v, %v", line, err)
@@ -41,7 +40,7 @@ func SQLRecords(t *testing.T, url string, admin *sql.DB, keyColumn string) {
 			held   = make([]*distlock.Lease, 1000)
 			waits  = make([]<-chan Outcome, len(held))
 			prefix = distlock.WithPrefix("thousand")
-			pair   = []*distlock.Locker{Open(t, url, prefix, conns.Option), Open(t, url, prefix, conns.Option)}
+			pair   = []*distlock.Locker{Open(t, url, prefix, distlock.WithSetting(conns.Option)), Open(t, url, prefix, distlock.WithSetting(conns.Option))}
 		)
 		for i := range held {
 			all.Go(func() {

@@ -12,24 +12,24 @@ import (
 	"github.com/distlock/distlock/internal/listing"
 )
 
-func (s *session) Raise(ctx context.Context, above int64, held driver.Claim) (int64, error) {
+func (s *session) Raise(ctx context.Context, above int64) (int64, error) {
 	return send(ctx, s.link.next("raise"), &s.mu, func() (int64, error) {
-		if c, one := held.(*claim); one {
-			s.sequences[c.key] = max(s.sequences[c.key], above)
-			return 0, nil
-		}
 		s.floor = max(s.floor, above)
 		return slices.Max(slices.AppendSeq([]int64{s.floor}, maps.Values(s.sequences))), nil
 	})
 }
 
-func (s *session) LoadResult(ctx context.Context, key string) (driver.Result, error) {
-	return send(ctx, s.link.next("load"), &s.mu, func() (driver.Result, error) { return s.results[key], nil })
+func (s *session) RaiseName(ctx context.Context, held driver.Claim, above int64) error {
+	_, err := send(ctx, s.link.next("raise"), &s.mu, func() (struct{}, error) {
+		name := held.(*claim).key
+		s.sequences[name] = max(s.sequences[name], above)
+		return struct{}{}, nil
+	})
+	return err
 }
 
-func (s *session) Load(ctx context.Context, key string) ([]byte, error) {
-	kept, err := s.LoadResult(ctx, key)
-	return kept.Value, err
+func (s *session) Load(ctx context.Context, key string) (driver.Result, error) {
+	return send(ctx, s.link.next("load"), &s.mu, func() (driver.Result, error) { return s.results[key], nil })
 }
 
 func (s *session) Save(ctx context.Context, result driver.Result) error {
@@ -43,6 +43,16 @@ func (s *session) Save(ctx context.Context, result driver.Result) error {
 					delete(s.results, result.Key)
 				}
 			})
+		}
+		return struct{}{}, nil
+	})
+	return err
+}
+
+func (s *session) Delete(ctx context.Context, key string, token int64) error {
+	_, err := send(ctx, s.link.next("save"), &s.mu, func() (struct{}, error) {
+		if s.results[key].Token <= token {
+			delete(s.results, key)
 		}
 		return struct{}{}, nil
 	})

@@ -38,7 +38,7 @@ func NewQueues(floor int64) *Queues {
 }
 
 // Connector opens the store through link.
-func (s *Queues) Connector(link *Link) driver.Connector {
+func (s *Queues) Connector(link *Link) func(context.Context, driver.Config) (driver.Driver, error) {
 	return func(_ context.Context, config driver.Config) (driver.Driver, error) {
 		return &session{s, link, config}, nil
 	}

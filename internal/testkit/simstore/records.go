@@ -31,7 +31,7 @@ type Records struct {
 }
 
 // Connector opens the store through link, with the driver of package cas.
-func (s *Records) Connector(link *Link) driver.Connector {
+func (s *Records) Connector(link *Link) func(context.Context, driver.Config) (driver.Driver, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.records == nil {

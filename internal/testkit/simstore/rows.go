@@ -27,7 +27,7 @@ type Rows struct {
 }
 
 // Connector opens the store through link.
-func (s *Rows) Connector(link *Link) driver.Connector {
+func (s *Rows) Connector(link *Link) func(context.Context, driver.Config) (driver.Driver, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.rows == nil {

@@ -61,7 +61,7 @@ func runClient(encoded string) error {
 		return err
 	}
 	open := func() (*distlock.Locker, error) {
-		return distlock.Open(context.Background(), c.URL, distlock.WithTTL(c.TTL), func(config *driver.Config) { config.Dial = c.dial })
+		return distlock.Open(context.Background(), c.URL, distlock.WithTTL(c.TTL), distlock.WithSetting(func(config *driver.Config) { config.Dial = c.dial }))
 	}
 	locker, err := open()
 	for ; errors.Is(err, distlock.ErrUnavailable); locker, err = open() {

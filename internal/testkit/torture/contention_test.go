@@ -7,14 +7,13 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/simstore"
 )
 
 // simulatedFleet opens Lockers on a new store of that kind. A near client's round trip takes about 1 ms.
 func simulatedFleet(store string) locktest.Fleet {
-	connector := map[string]func(*simstore.Link) driver.Connector{
+	connector := map[string]func(*simstore.Link) locktest.Connect{
 		"rows":   (&simstore.Rows{Subscriptions: time.Hour}).Connector,
 		"polled": new(simstore.Rows).Connector,
 		"cas":    new(simstore.Records).Connector,

@@ -20,6 +20,7 @@ import (
 	"github.com/distlock/distlock/internal/joint"
 	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/testkit/broken"
+	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/simstore"
 )
 
@@ -29,7 +30,7 @@ const simulatedTTL = 2 * time.Second
 
 // A simulatedStore has a connector for each of its servers.
 type simulatedStore struct {
-	servers []func(*simstore.Link) driver.Connector
+	servers []func(*simstore.Link) locktest.Connect
 	// records, if the store has them, counts those that are left.
 	records func() int
 	// wakeUp is how long after a release a waiter has the lock, and tick is the step of the servers' clocks.
@@ -58,7 +59,7 @@ var simulatedStores = map[string]func(seed uint64) simulatedStore{
 			Subscriptions: 7 * simulatedTTL * time.Duration(min(seed&3, 1)), FaultsEnd: time.Now().Add(12 * simulatedTTL),
 		}
 		return simulatedStore{
-			servers: []func(*simstore.Link) driver.Connector{server.Connector}, wakeUp: 50 * time.Millisecond,
+			servers: []func(*simstore.Link) locktest.Connect{server.Connector}, wakeUp: 50 * time.Millisecond,
 			records: server.Count,
 		}
 	},
@@ -66,7 +67,7 @@ var simulatedStores = map[string]func(seed uint64) simulatedStore{
 		server := &simstore.Records{Subscriptions: 7 * simulatedTTL * time.Duration(seed&1), NoHints: seed&2 != 0, Tick: simulatedTTL / 6 * time.Duration(seed>>2&1)}
 		server.StepClock(time.Duration(seed%25)*time.Hour - 12*time.Hour)
 		return simulatedStore{
-			servers: []func(*simstore.Link) driver.Connector{server.Connector}, wakeUp: 50 * time.Millisecond, tick: server.Tick,
+			servers: []func(*simstore.Link) locktest.Connect{server.Connector}, wakeUp: 50 * time.Millisecond, tick: server.Tick,
 			records: func() int { records, _ := server.Backup(); return records },
 		}
 	},
@@ -75,9 +76,9 @@ var simulatedStores = map[string]func(seed uint64) simulatedStore{
 // open returns a Locker that reaches each server through the link in its place.
 func (s *simulation) open(links []*simstore.Link, owner string) (*distlock.Locker, error) {
 	ctx, options := context.Background(), []distlock.Option{distlock.WithTTL(simulatedTTL), distlock.WithOwner(owner)}
-	connector := func(i int) driver.Connector { return broken.Connector(s.flaw, s.servers[i](links[i])) }
+	connector := func(i int) locktest.Connect { return broken.Connector(s.flaw, s.servers[i](links[i])) }
 	if len(links) == 3 {
-		return distlock.New(ctx, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+		return distlock.New(ctx, locktest.Opener(func(ctx context.Context, config driver.Config) (driver.Driver, error) {
 			var members []*joint.Member
 			peers := new(grace.Peers)
 			for i := range links {
@@ -87,13 +88,13 @@ func (s *simulation) open(links []*simstore.Link, owner string) (*distlock.Locke
 				})})
 			}
 			return joint.NewQuorum(ctx, members, config)
-		}, options...)
+		}), options...)
 	}
-	from, err := distlock.New(ctx, connector(0), options...)
+	from, err := distlock.New(ctx, locktest.Opener(connector(0)), options...)
 	if len(links) == 1 || err != nil {
 		return from, err
 	}
-	to, err := distlock.New(ctx, connector(1), options...)
+	to, err := distlock.New(ctx, locktest.Opener(connector(1)), options...)
 	if err != nil {
 		_ = from.Close()
 		return nil, err
