@@ -16,7 +16,7 @@ func TestRefusedCallerWaitsForASlowWithdrawal(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		store.Inject(fault{There: time.Second}, "release")
 		locktest.Succeeds(store.open(t).Semaphore("job", 2).Lock(t.Context()))(t)
-		for _, try := range []func(context.Context) (*distlock.Lease, error){locker.Semaphore("job", 5).Lock, locker.RWMutex("job").TryRLock} {
+		for _, try := range []func(context.Context) (*distlock.Lease, error){locker.Semaphore("job", 1).TryLock, locker.RWMutex("job").TryRLock} {
 			began := time.Now()
 			if _, err := try(t.Context()); err == nil {
 				t.Fatal("it was not refused")
