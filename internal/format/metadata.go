@@ -46,6 +46,14 @@ func WithSequence(metadata string, sequence int64) string {
 	return metadata[:len(metadata)-1] + `,"sequence":` + strconv.FormatInt(sequence, 10) + "}"
 }
 
+// WithHold adds to a claim's metadata when it was granted, and its sequence unless that is 0.
+func WithHold(metadata string, sequence int64, granted time.Time) string {
+	if sequence != 0 {
+		metadata = WithSequence(metadata, sequence)
+	}
+	return metadata[:len(metadata)-1] + `,"held":` + strconv.FormatInt(granted.UnixMilli(), 10) + "}"
+}
+
 // ReadMetadata returns what the metadata says. Any other text is another library's.
 func ReadMetadata(metadata []byte) driver.Claimant {
 	var fields struct {
@@ -53,14 +61,19 @@ func ReadMetadata(metadata []byte) driver.Claimant {
 		Mode     string
 		Permits  int
 		Since    int64
+		Held     int64
 		Sequence int64
 	}
 	if json.Unmarshal(metadata, &fields) != nil || fields.Version == 0 || fields.Mode == "" {
 		return driver.Claimant{Foreign: true}
 	}
-	return driver.Claimant{
+	claimant := driver.Claimant{
 		Mode:  driver.Mode{Shared: fields.Mode == "shared", Permits: fields.Permits},
 		Owner: driver.Owner{Label: fields.Label, Host: fields.Host, PID: fields.PID},
 		Since: time.UnixMilli(fields.Since), Sequence: fields.Sequence,
 	}
+	if fields.Held != 0 {
+		claimant.HeldSince = time.UnixMilli(fields.Held)
+	}
+	return claimant
 }

@@ -168,7 +168,7 @@ func (g *Guard) onEachShard(ctx context.Context, call func(*shard) error) error 
 func (g *Guard) shard(name string) *shard {
 	found, known := g.shards.Load(name)
 	if !known {
-		s := &shard{guard: g, name: name, turn: make(chan struct{}, 1)}
+		s := &shard{guard: g, name: name, turn: tasks.NewMutex()}
 		s.known.Store(new(view))
 		found, _ = g.shards.LoadOrStore(name, s)
 	}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // A shard is what one Locker knows of one marker.
@@ -16,8 +17,8 @@ type shard struct {
 	name  string
 	// known is never nil. Only look stores it.
 	known atomic.Pointer[view]
-	// turn is full while a look runs.
-	turn chan struct{}
+	// turn is held while a look runs.
+	turn tasks.Mutex
 }
 
 // A view is a marker that needed no change when it was last read. Its times are on the Locker's clock.
@@ -42,22 +43,11 @@ const (
 	withdrawUse
 )
 
-func (s *shard) takeTurn(ctx context.Context) error {
-	select {
-	case s.turn <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
-func (s *shard) endTurn() { <-s.turn }
-
 func (s *shard) look(ctx context.Context, want intent) error {
-	if err := s.takeTurn(ctx); err != nil {
+	if err := s.turn.Lock(ctx); err != nil {
 		return err
 	}
-	defer s.endTurn()
+	defer s.turn.Unlock()
 	return s.lookInTurn(ctx, want)
 }
 
@@ -194,10 +184,10 @@ func (s *shard) adopt(found driver.Evidence, asked time.Time, position int64) {
 func (s *shard) admit(ctx context.Context, granted driver.Evidence, sent time.Time, position int64) (floor int64, _ error) {
 	if !s.known.Load().vouchesFor(s.guard, granted, sent, position) {
 		answered := time.Now()
-		if err := s.takeTurn(ctx); err != nil {
+		if err := s.turn.Lock(ctx); err != nil {
 			return 0, err
 		}
-		defer s.endTurn()
+		defer s.turn.Unlock()
 		// A look that began after the grant shows every loss that came before it.
 		if v := s.known.Load(); !v.vouchesFor(s.guard, granted, sent, position) && (!v.asked.After(answered) || !v.current(s.guard)) {
 			if err := s.lookInTurn(ctx, recordUse); err != nil {

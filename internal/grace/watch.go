@@ -62,12 +62,10 @@ func (g *Guard) lookInBackground(want intent) {
 		ctx, cancel := context.WithTimeout(g.life, g.config.Timeout)
 		defer cancel()
 		_ = g.onEachShard(ctx, func(s *shard) error { // the next look or grant tries again
-			select {
-			case s.turn <- struct{}{}:
-				defer s.endTurn()
-			default:
+			if !s.turn.TryLock() {
 				return nil
 			}
+			defer s.turn.Unlock()
 			if s.lookInTurn(ctx, want) == nil || ctx.Err() != nil {
 				return nil
 			}
@@ -79,10 +77,10 @@ func (g *Guard) lookInBackground(want intent) {
 // withdrawUse takes this Locker's TTL out of the markers, unless a hold may rely on it.
 func (g *Guard) withdrawUse(ctx context.Context) {
 	_ = g.onEachShard(ctx, func(s *shard) error { // a use that stays ends by itself
-		if err := s.takeTurn(ctx); err != nil {
+		if err := s.turn.Lock(ctx); err != nil {
 			return err
 		}
-		defer s.endTurn()
+		defer s.turn.Unlock()
 		g.mu.Lock()
 		uncovered, idle := *s.known.Load(), g.busy == 0
 		if uncovered.covered = (time.Time{}); idle {
