@@ -28,6 +28,9 @@ func TestEachStore(t *testing.T) {
 	t.Parallel()
 	onAnyServer := func(t *testing.T, url string) {
 		t.Run("LazyLockerStartsWithoutItsStoreAndShowsLabels", func(t *testing.T) { startsLazily(t, url+"&prefix=lazy") })
+		if !strings.HasPrefix(url, "memcached") {
+			t.Run("PartitionsAreShared", func(t *testing.T) { sharesPartitions(t, url+"&prefix=partitions") })
+		}
 		// Client libraries print through the process's own loggers, so a child meets the faults.
 		t.Run("NothingIsPrintedWithoutALogger", func(t *testing.T) {
 			if output, _ := testchild.Command(t, url+"&prefix=quiet").CombinedOutput(); string(output) != "PASS\n" {

@@ -1,6 +1,7 @@
 package simstore
 
 import (
+	"cmp"
 	"context"
 	"slices"
 	"sync"
@@ -102,6 +103,7 @@ func (*session) Close(context.Context) error { return nil }
 
 func (s *session) NewClaim(request driver.Request) (driver.Claim, error) {
 	shown := driver.Claimant{ID: request.ID, Mode: request.Mode, Owner: s.config.Owner, Since: time.Now()}
+	shown.Owner.Label = cmp.Or(request.Label, shown.Owner.Label)
 	return &claim{session: s, Claimant: shown, key: key{request.Name, request.Once}, listener: request.Listener}, nil
 }
 
@@ -159,7 +161,7 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 			c.crowded = append(c.crowded, c)
 			return driver.Status{}, driver.ErrCapacity
 		default:
-			c.queues[c.key], c.Held = append(ahead, c), false
+			c.queues[c.key], c.Held, c.HeldSince = append(ahead, c), false, time.Time{}
 		}
 		c.expires = time.Now().Add(c.config.TTL)
 		if len(blockers) > 0 { // nobody announces an expiry
@@ -168,7 +170,7 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 		}
 		if !c.Held {
 			c.sequences[c.key] = max(c.sequences[c.key], c.floor) + 1
-			c.Held, c.Sequence = true, c.sequences[c.key]
+			c.Held, c.HeldSince, c.Sequence = true, time.Now(), c.sequences[c.key]
 			c.evidence.Position++
 		}
 		return driver.Status{Held: true, Sequence: c.Sequence, Expires: expires, Evidence: c.evidence}, nil
