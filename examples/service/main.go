@@ -1,6 +1,7 @@
 // Service is one replica of an order service, as it would run in Kubernetes. It
 // starts while the store is down, has probes, elects a leader whose address every replica
-// knows, runs a cron job once a tick, and places an order once for each Idempotency-Key.
+// knows, runs a cron job once a tick, places an order once for each Idempotency-Key,
+// and ships the orders of its share of the partitions.
 //
 //	go run ./examples/service -url redis://localhost -listen 127.0.0.1:8080
 //	curl 127.0.0.1:8080/leader
@@ -28,6 +29,7 @@ import (
 	"github.com/distlock/distlock"
 	_ "github.com/distlock/distlock/all"
 	"github.com/distlock/distlock/gocronlock"
+	"github.com/distlock/distlock/partition"
 )
 
 // drainTimeout, together with -linger and the 5 s of Close, must fit in the pod's grace period.
@@ -72,6 +74,11 @@ func run(ctx context.Context, url, listen, orders, cron string, linger time.Dura
 	background.Go(func() { fail(server.Serve(listener)) })
 	background.Go(func() { fail(s.lead(ctx)) })
 	background.Go(func() { s.followLeader(ctx) })
+	shipping := make(chan struct{})
+	go func() {
+		defer close(shipping)
+		fail(partition.Run(ctx, locker, "service", partitions, s.ship))
+	}()
 
 	<-ctx.Done() // the leader steps down now, so that its successor starts while requests drain
 	if cause := context.Cause(ctx); !errors.Is(cause, context.Canceled) {
@@ -85,6 +92,7 @@ func run(ctx context.Context, url, listen, orders, cron string, linger time.Dura
 		slog.Info("the scheduler has stopped")
 	}()
 	time.Sleep(linger)
+	<-shipping // Shutdown would end its work before the other replicas are ready for it
 	err = errors.Join(err, server.Shutdown(draining), <-stopped, locker.Shutdown(draining))
 	background.Wait()
 	return err

@@ -2,16 +2,19 @@ package main
 
 import (
 	"bufio"
+	"context"
 	"fmt"
 	"io"
 	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
@@ -136,5 +139,79 @@ func TestThreeReplicasOutliveTheirLeaderAndTheirStore(t *testing.T) {
 	for _, replica := range replicas {
 		locktest.Must(t, replica.Process.Signal(syscall.SIGTERM))
 		locktest.Must(t, replica.Wait())
+	}
+}
+
+func TestPartitionsOutliveARollingRestartAndAKill(t *testing.T) {
+	t.Parallel()
+	store, orders := "redis://"+testserver.Redis(t).Address+"?ttl=2s&lock_delay=0s", filepath.Join(t.TempDir(), "orders")
+	operator := locktest.Open(t, store)
+	var replicas []*exec.Cmd
+	add := func() {
+		_, replica := start(t, t.Output(), "-url", store, "-orders", orders, "-linger", "0s")
+		replicas = append(replicas, replica)
+	}
+	awaitEvenShares := func() {
+		t.Helper()
+		locktest.Eventually(t, "the live replicas have even shares", func() bool {
+			shares, held := map[int]int{}, 0
+			for line := range operator.List(t.Context(), "ship-") {
+				for _, holder := range line.Holders {
+					shares[holder.PID]++
+				}
+			}
+			for _, replica := range replicas {
+				share := shares[replica.Process.Pid]
+				if extra := share - len(partitions)/len(replicas); extra == 0 || extra == 1 {
+					held += share
+				} else {
+					return false
+				}
+			}
+			return held == len(partitions)
+		})
+	}
+
+	// Orders arrive all the time, so every handover has some on either side.
+	file, placed := locktest.Succeeds(os.Create(orders))(t), make(chan []string, 1)
+	ordering, stop := context.WithCancel(t.Context())
+	defer stop()
+	go func() {
+		var lines []string
+		for tick := time.Tick(5 * time.Millisecond); ordering.Err() == nil; <-tick {
+			lines = append(lines, fmt.Sprintf("%06d\n", len(lines)))
+			_, _ = file.WriteString(lines[len(lines)-1]) // a line that is missing fails the test
+		}
+		_ = file.Close()
+		placed <- lines
+	}()
+	for range 3 {
+		add()
+	}
+	awaitEvenShares()
+	for range 3 {
+		add()
+		locktest.Must(t, replicas[0].Process.Signal(syscall.SIGTERM))
+		locktest.Must(t, replicas[0].Wait())
+		replicas = replicas[1:]
+	}
+	awaitEvenShares()
+	locktest.Must(t, replicas[0].Process.Kill())
+	replicas = replicas[1:]
+	awaitEvenShares()
+
+	stop()
+	want := <-placed
+	var shipped []string
+	locktest.Eventually(t, "every order is shipped", func() bool {
+		shipped = nil
+		for _, name := range partitions {
+			text, _ := os.ReadFile(orders + "." + name) // it may not exist yet
+			shipped = slices.AppendSeq(shipped, strings.Lines(string(text)))
+		}
+		return len(shipped) >= len(want)
+	})
+	if slices.Sort(shipped); !slices.Equal(shipped, want) {
+		t.Errorf("%d orders were shipped, and %d different ones, of %d", len(shipped), len(slices.Compact(shipped)), len(want))
 	}
 }

@@ -222,6 +222,10 @@ func (h *history) awaitProgress(pids []int, names []string) {
 	h.await("twenty more leases", func() bool { return h.leases() >= leases+20 })
 	for _, pid := range pids {
 		h.await(fmt.Sprintf("client %d gets the quick lock", pid), func() bool { at, _ := h.lastLive(quickName, pid); return at > since })
+		h.await(fmt.Sprintf("client %d gets a partition", pid), func() bool {
+			return !slices.Contains(names, partitionNames[0]) ||
+				slices.ContainsFunc(partitionNames, func(name string) bool { at, _ := h.lastLive(name, pid); return at > since })
+		})
 	}
 	for _, name := range names {
 		h.await("someone holds "+name, func() bool { at, _ := h.lastLive(name, 0); return at > since })

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"slices"
 	"sync"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/testkit/simstore"
+	"github.com/distlock/distlock/partition"
 )
 
 const (
@@ -25,6 +27,9 @@ const (
 // Two of these are taken at once.
 var pairedNames = []string{"left", "middle", "right"}
 
+// The clients share these through package partition. There are enough for each to get one.
+var partitionNames = []string{"part-0", "part-1", "part-2", "part-3"}
+
 // namesIn lists the names that clients of such a store work on.
 func namesIn(g distlock.Guarantees) []string {
 	names := append([]string{quickName, slowName, leaderName}, pairedNames...)
@@ -33,6 +38,9 @@ func namesIn(g distlock.Guarantees) []string {
 	}
 	if g.Permits {
 		names = append(names, permitsName)
+	}
+	if g.Readers && g.Inspection {
+		names = append(names, partitionNames...)
 	}
 	return names
 }
@@ -143,7 +151,21 @@ func (w *workload) attempts(locker *distlock.Locker) []attempt {
 		})
 		attempts = append(attempts, permit, permit)
 	}
+	if locker.Guarantees().Readers && locker.Guarantees().Inspection {
+		attempts = append(attempts, func(ctx context.Context, random *rand.Rand) error { return w.partake(ctx, locker, random) })
+	}
 	return attempts
+}
+
+// partake is a member of the group for a while, and writes under each name of its share until it is told to stop.
+func (w *workload) partake(ctx context.Context, locker *distlock.Locker, random *rand.Rand) error {
+	ctx, leave := context.WithTimeout(ctx, 3*w.ttl+upTo(random, 6*w.ttl))
+	defer leave()
+	asked := w.now()
+	return partition.Run(ctx, locker, "torture", partitionNames, func(term context.Context, name string) error {
+		w.hold(term, term, bid{names: []string{name}}, asked, nil, false)
+		return nil
+	})
 }
 
 func (w *workload) ask(ctx context.Context, b bid, random *rand.Rand, limited bool) error {
@@ -211,7 +233,10 @@ func (w *workload) hold(ctx, lease context.Context, b bid, asked time.Duration, 
 			writeAll()
 		}()
 	}
-	until := w.now() + upTo(random, span)
+	until := time.Duration(math.MaxInt64)
+	if !slices.Contains(partitionNames, b.names[0]) {
+		until = w.now() + upTo(random, span)
+	}
 	for write.Live = w.now(); lease.Err() == nil; write.Live = w.now() {
 		work := pause // a freeze during the work makes the write stale
 		if left := until - w.now(); left > 0 {
