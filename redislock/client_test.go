@@ -12,10 +12,8 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/fence/redisfence"
-	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
-	"github.com/distlock/distlock/internal/timing"
 	"github.com/distlock/distlock/redislock"
 )
 
@@ -66,26 +64,8 @@ func TestFailoverClusterClientSharesLocks(t *testing.T) {
 	t.Cleanup(func() { _ = client.Close() })
 	locker := newLocker(t, client)
 	// A counter that is ahead of the clock shows whether the two Lockers share it.
-	setCounter := func(key string, ahead time.Duration) {
-		locktest.Must(t, client.Set(t.Context(), key, time.Now().Add(ahead).UnixMicro(), 0).Err())
-	}
-	t.Run("WithSentinelURL", func(t *testing.T) {
-		setCounter("distlock:%{0}:sequence", time.Hour)
-		shareLocks(t, locker, locktest.Open(t, group.URL()))
-	})
-	t.Run("WithFirstRelease", func(t *testing.T) {
-		old := newLocker(t, client)
-		redislock.UseSlotKeys(old)
-		setCounter("distlock:%{"+format.SlotTag("distlock:job")+"}:sequence", 2*time.Hour)
-		shareLocks(t, locker, old)
-	})
-	timing.Run(t, "RenewsInBothSets", func(t *testing.T) {
-		old, brief := newLocker(t, client), newLocker(t, client, distlock.WithTTL(2*time.Second))
-		redislock.UseSlotKeys(old)
-		locktest.Lasts(t, locktest.UnlockAtClose(locktest.Succeeds(brief.Semaphore("renewed", 2).Lock(t.Context()))(t)), 2500*time.Millisecond)
-		locktest.Must(t, locktest.Succeeds(old.Semaphore("renewed", 2).TryLock(t.Context()))(t).Unlock(t.Context()))
-		locktest.Refused(t, old, "renewed")
-	})
+	locktest.Must(t, client.Set(t.Context(), "distlock:%{0}:sequence", time.Now().Add(time.Hour).UnixMicro(), 0).Err())
+	shareLocks(t, locker, locktest.Open(t, group.URL()))
 }
 
 func TestClientSideCacheDoesNotAnswerForResults(t *testing.T) {

@@ -18,8 +18,6 @@ type layout struct {
 	auxPrefix     string
 	channelPrefix string // starts the name of each Locker's channel
 	clustered     bool
-	// mirrored is set for a ClusterClient on one plain server. mirror.lua says why it has two more keys.
-	mirrored bool
 }
 
 func newLayout(prefix string, clustered bool) (layout, error) {
@@ -42,16 +40,6 @@ type keys struct {
 
 // record returns the key of the record of holds. record.lua derives it likewise.
 func (k keys) record() string { return strings.TrimSuffix(k.counter, "sequence") + "holds" }
-
-// appendMirrors adds the keys that hold's sharers and counter would have in a Cluster, if the
-// layout is mirrored. A client with that layout sends one operation in each run of a script.
-func (l layout) appendMirrors(keys []any, hold string) []any {
-	if !l.mirrored {
-		return keys
-	}
-	aux := l.auxPrefix + format.SlotTag(hold) + "}:"
-	return append(keys, aux+"sharers:"+hold, aux+"sequence")
-}
 
 func (l layout) hold(name string) string {
 	if l.holdPrefix != "" && strings.HasPrefix(name, "%") {

@@ -46,9 +46,7 @@ func (s *store) preflight(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		if len(all) == 1 {
-			s.layout.clustered, s.layout.mirrored = false, true
-		}
+		s.layout.clustered = len(all) != 1
 	} else if !isRefusal(err) {
 		return err
 	}

@@ -140,7 +140,7 @@ func (s *store) enoughReplicas(acknowledged *redis.IntCmd) error {
 func (s *store) roundTrip(ctx context.Context, to node, ops []*operation, withSource bool) {
 	// In a Cluster a script's keys must share a slot. On a single server, fewer runs cost less.
 	perRun := runLimit
-	if s.cluster != nil {
+	if s.layout.clustered {
 		perRun = 1
 	}
 	commands := make([]redis.Cmder, 0, len(ops)/perRun+2)

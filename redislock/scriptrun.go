@@ -30,8 +30,7 @@ func (s *store) newRun(ctx context.Context, ops []*operation, withSource bool) s
 				arguments = append(arguments, &op.claim.sharers)
 			}
 		}
-		arguments = s.layout.appendMirrors(arguments, ops[0].claim.hold)
-		chosen, arguments[2] = s.scripts.renewals, len(arguments)-3
+		chosen, arguments[2] = renewScript, len(arguments)-3
 		arguments = append(arguments, ttl, ops[0].claim.record())
 		for _, op := range ops {
 			arguments = append(arguments, &op.claim.value)
@@ -42,7 +41,6 @@ func (s *store) newRun(ctx context.Context, ops []*operation, withSource bool) s
 			c := op.claim
 			arguments = append(arguments, &c.hold, &c.sharers, &c.queue, &c.waiters, &c.tombstone)
 		}
-		arguments = s.layout.appendMirrors(arguments, ops[0].claim.hold)
 		arguments[2] = len(arguments) - 3
 		arguments = append(arguments, s.layout.channelPrefix, ttl)
 		for _, op := range ops {

@@ -3,7 +3,6 @@ package redislock
 import (
 	"embed"
 	"fmt"
-	"slices"
 
 	"github.com/redis/go-redis/v9"
 )
@@ -19,20 +18,14 @@ var (
 )
 
 // scripts are those that depend on the layout. steps is for tries, releases and raises.
-type scripts struct{ steps, renewals, marker script }
+type scripts struct{ steps, marker script }
 
 func newScripts(l layout, watched bool) scripts {
 	prelude := fmt.Sprintf("local clustered, watched = %t, %t\n", l.clustered, watched && !l.clustered)
-	all := scripts{renewals: renewScript, marker: newScript(prelude, "sequence", "info", "record", "marker")}
-	files := []string{"sequence", "info", "record", "holders", "queue", "try", "release"}
-	if l.mirrored {
-		files = append(files, "mirror")
-		all.renewals = newScript("", append(files, "renew")...)
-	} else {
-		files = slices.Insert(files, 3, "uncontended")
+	return scripts{
+		steps:  newScript(prelude, "sequence", "info", "record", "uncontended", "holders", "queue", "try", "release", "steps"),
+		marker: newScript(prelude, "sequence", "info", "record", "marker"),
 	}
-	all.steps = newScript(prelude, append(files, "steps")...)
-	return all
 }
 
 type script struct{ source, hash string }

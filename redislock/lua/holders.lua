@@ -43,16 +43,12 @@ local function expireWithSharers()
   return last ~= nil
 end
 
-local function hasSharers()
-  return redis.call('EXISTS', sharers) == 1
-end
-
 -- Returns whether claim can hold together with the current holders. Each permit is judged by its own number.
 -- The hold's value keeps the first holder's number, because the last release admits only permits with that one.
 local function fits(holder, claim)
   local own = marker(claim)
   -- A shared hold with no sharers in this set belongs to a longer or shorter prefix that spells the same key.
-  if not own or not isShared(holder) or not hasSharers() then
+  if not own or not isShared(holder) or redis.call('EXISTS', sharers) == 0 then
     return not holder
   end
   if own == 'dl1s' or holder == 'dl1s' then
@@ -72,7 +68,3 @@ local function admit(holder, claim, life)
   expireWithSharers()
   return shared
 end
-
--- Admits a shared claim that is about to be told that it holds. Only mirror.lua's version can fail.
-local confirm = admit
-

@@ -14,7 +14,7 @@ for i = 3, #ARGV do
     sharers, key = KEYS[key + 1], key + 2
     -- currentHolder writes, and Redis lets a script that has written go on even if memory is full.
     local holder = currentHolder()
-    results[i - 2] = holds(holder) and confirm(holder, value, ttl) and 1 or 0
+    results[i - 2] = holds(holder) and admit(holder, value, ttl) and 1 or 0
   else
     key = key + 1
     local holder = redis.pcall('GET', hold)

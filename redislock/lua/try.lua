@@ -2,7 +2,8 @@ local pollInterval = 50
 
 local function grant(holder)
   if marker(value) then
-    return confirm(holder, value, ttl) and 1 or -pollInterval
+    admit(holder, value, ttl)
+    return 1
   end
   occupy(value, ttl)
   return sequence
