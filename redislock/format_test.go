@@ -27,7 +27,7 @@ func TestStoredFormat(t *testing.T) {
 	}
 	record := client.HGetAll(ctx, keys[0]).Val()
 	locktest.Matches(t, []string{record[""], record["distlock:job"]},
-		`\{"epoch":"[0-9a-f]{40}:0{40}:[0-9a-f]{40}","count":2,"since":\d{13},"until":\d{13},"uses":\[(,?\{"ttl":30000,"until":\d{13},"owner":"[0-9a-f]{12}"\}){2}\]\}`, `\d{13}:[0-9a-f]{32}`)
+		`\{"epoch":"[0-9a-f]{40}:0{40}:[0-9a-f]{40}","count":2,"since":\d{13},"until":\d{13},"uses":\[(,?\{"ttl":30000,"until":\d{13},"owner":"[0-9a-f]{12}"\}){2}\]\}`, `\d{13}:\d{13}:[0-9a-f]{32}`)
 	keys = keys[1:]
 	claim := `[0-9a-f]{32}:dl1x:[0-9a-f]{16}:` + harness.ExclusivePattern
 	if value := client.Get(ctx, "distlock:job").Val(); !regexp.MustCompile(fmt.Sprintf("^%s:%d$", claim, lease.Token()/64)).MatchString(value) || !strings.Contains(value, `"billing"`) {

@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"iter"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/redis/go-redis/v9"
 
@@ -29,15 +31,18 @@ func (s *store) Inspect(ctx context.Context, name string) (claimants []driver.Cl
 	if err != nil {
 		return nil, err
 	}
-	groups, err := onPrimary(ctx, s, k.hold, func(primary node) ([]any, error) {
-		return primary.Eval(ctx, inspectScript.source, []string{k.hold, k.sharers, k.queue, k.waiters}).Slice()
+	found, err := onPrimary(ctx, s, k.hold, func(primary node) ([]string, error) {
+		keys := []string{k.hold, k.sharers, k.queue, k.waiters}
+		return primary.Eval(ctx, inspectScript.source, keys, k.record()).StringSlice()
 	})
-	for i, group := range groups {
-		for _, stored := range group.([]any) {
-			claimant := readClaim(stored.(string))
-			claimant.Held = i == 0
-			claimants = append(claimants, claimant)
+	for pair := range slices.Chunk(found, 2) {
+		claimant := readClaim(pair[0])
+		since, _ := strconv.ParseInt(pair[1], 10, 64)
+		claimant.Held = since >= 0
+		if since > 0 {
+			claimant.HeldSince = time.UnixMilli(since)
 		}
+		claimants = append(claimants, claimant)
 	}
 	return claimants, err
 }

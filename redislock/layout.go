@@ -35,11 +35,13 @@ func newLayout(prefix string, clustered bool) (layout, error) {
 
 // keys are the keys of one claim. In a Cluster they are all in one slot.
 type keys struct {
-	hold, sharers, queue, waiters, tombstone, counter string
+	hold, sharers, queue, waiters, tombstone string
+	// slot starts the auxiliary keys, two of which all the slot's names share.
+	slot string
 }
 
-// record returns the key of the record of holds. record.lua derives it likewise.
-func (k keys) record() string { return strings.TrimSuffix(k.counter, "sequence") + "holds" }
+func (k keys) counter() string { return k.slot + "sequence" }
+func (k keys) record() string  { return k.slot + "holds" }
 
 func (l layout) hold(name string) string {
 	if l.holdPrefix != "" && strings.HasPrefix(name, "%") {
@@ -72,7 +74,7 @@ func (l layout) tags() []string {
 // counterKeys returns the keys of a step that concerns only the counter of tag.
 func (l layout) counterKeys(tag string) keys {
 	unused := l.probe(tag)
-	return keys{hold: unused, sharers: unused, queue: unused, waiters: unused, tombstone: unused, counter: l.auxPrefix + tag + "}:sequence"}
+	return keys{hold: unused, sharers: unused, queue: unused, waiters: unused, tombstone: unused, slot: l.auxPrefix + tag + "}:"}
 }
 
 // result returns a result's key. Empty braces make Cluster hash the whole key, so results spread over the slots.
@@ -86,12 +88,13 @@ func (l layout) keys(request driver.Request) (keys, error) {
 		return keys{}, fmt.Errorf("%w: keys that start with %q are taken by the queues", driver.ErrInvalidName, l.auxPrefix)
 	}
 	// A single server has no slots, so all names share one counter.
-	aux := l.auxPrefix + "0}:"
+	tag := "0"
 	if l.clustered {
-		aux = l.auxPrefix + format.SlotTag(hold) + "}:"
+		tag = format.SlotTag(hold)
 	}
+	aux := l.auxPrefix + tag + "}:"
 	return keys{
 		hold: hold, sharers: aux + "sharers:" + hold, queue: aux + "queue:" + hold, waiters: aux + "waiters:" + hold,
-		tombstone: aux + "withdrawn:" + request.ID, counter: aux + "sequence",
+		tombstone: aux + "withdrawn:" + request.ID, slot: aux,
 	}, nil
 }

@@ -33,14 +33,14 @@ func TestNamesShareNoKeyAndAuxiliaryKeysShareTheSlot(t *testing.T) {
 				t.Fatalf("the keys of %q are listed as %q", name, found)
 			}
 			for key, owner := range map[string]string{guard.hold: "once " + name, layout.result(name): "result " + name, k.sharers: "sharers " + name,
-				k.hold: "hold " + name, k.queue: "queue " + name, k.waiters: "waiters " + name, k.tombstone: "withdrawn", k.counter: "counter"} {
+				k.hold: "hold " + name, k.queue: "queue " + name, k.waiters: "waiters " + name, k.tombstone: "withdrawn", k.counter(): "counter"} {
 				if other, taken := owners[key]; taken && other != owner {
 					t.Fatalf("%q is both %q and %q", key, owner, other)
 				}
 				owners[key] = owner
 			}
 			want := locktest.Succeeds(client.ClusterKeySlot(t.Context(), k.hold).Result())(t)
-			for _, aux := range []string{k.sharers, k.queue, k.waiters, k.tombstone, k.counter} {
+			for _, aux := range []string{k.sharers, k.queue, k.waiters, k.tombstone, k.counter()} {
 				if got := client.ClusterKeySlot(t.Context(), aux).Val(); got != want {
 					t.Fatalf("%q is in slot %d, and %q in %d", k.hold, want, aux, got)
 				}

@@ -108,7 +108,8 @@ func (m *markers) Swap(ctx context.Context, shard, old, next string) (driver.Evi
 
 func (m *markers) newSwap(ctx context.Context, shard, old, next string, withSource bool) *redis.SliceCmd {
 	command, text := m.store.scripts.marker.call(withSource)
-	return redis.NewSliceCmd(ctx, command, text, 1, m.store.layout.counterKeys(cmp.Or(shard, "0")).counter, old, next)
+	k := m.store.layout.counterKeys(cmp.Or(shard, "0"))
+	return redis.NewSliceCmd(ctx, command, text, 2, k.counter(), k.record(), old, next)
 }
 
 // read returns the evidence in the reply of marker.lua.

@@ -23,7 +23,7 @@ func (scriptRun) NoRetry() bool { return true }
 func (s *store) newRun(ctx context.Context, ops []*operation, withSource bool) scriptRun {
 	ttl := format.Milliseconds(s.config.TTL) // rounded up, so that the server's TTL is not shorter than the Locker's
 	chosen := s.scripts.steps
-	arguments := make([]any, 3, 6+7*len(ops))
+	arguments := make([]any, 3, 7+7*len(ops))
 	if ops[0].kind == renewal {
 		for _, op := range ops {
 			if arguments = append(arguments, &op.claim.hold); op.claim.mode.Shared {
@@ -36,7 +36,7 @@ func (s *store) newRun(ctx context.Context, ops []*operation, withSource bool) s
 			arguments = append(arguments, &op.claim.value)
 		}
 	} else {
-		arguments = append(arguments, &ops[0].claim.counter)
+		arguments = append(arguments, ops[0].claim.counter(), ops[0].claim.record())
 		for _, op := range ops {
 			c := op.claim
 			arguments = append(arguments, &c.hold, &c.sharers, &c.queue, &c.waiters, &c.tombstone)
@@ -48,8 +48,8 @@ func (s *store) newRun(ctx context.Context, ops []*operation, withSource bool) s
 		}
 	}
 	arguments[0], arguments[1] = chosen.call(withSource)
-	if s.cluster != nil {
-		arguments[3] = *arguments[3].(*string) // the cluster client routes by the first key, and does not follow pointers
+	if ops[0].kind == renewal {
+		arguments[3] = ops[0].claim.hold // the cluster client routes by the first key, and does not follow pointers
 	}
 	return scriptRun{redis.NewSliceCmd(ctx, arguments...), ops}
 }

@@ -11,20 +11,22 @@ import (
 var luaFiles embed.FS
 
 var (
-	renewScript   = newScript("", "sequence", "info", "record", "holders", "renew")
-	inspectScript = newScript("", "sequence", "info", "record", "holders", "inspect")
-	loadScript    = newScript("", "info", "load")
-	saveScript    = newScript("", "save")
+	// These take the record of holds as an argument, since it may be on another node while a Cluster slot moves.
+	renewScript   = newScript("local record = ARGV[2]\n", "server", "holders", "renew")
+	inspectScript = newScript("local record = ARGV[1]\n", "server", "holders", "inspect")
+
+	loadScript = newScript("", "server", "load")
+	saveScript = newScript("", "save")
 )
 
 // scripts are those that depend on the layout. steps is for tries, releases and raises.
 type scripts struct{ steps, marker script }
 
 func newScripts(l layout, watched bool) scripts {
-	prelude := fmt.Sprintf("local clustered, watched = %t, %t\n", l.clustered, watched && !l.clustered)
+	prelude := fmt.Sprintf("local clustered, watched = %t, %t\n", l.clustered, watched)
 	return scripts{
-		steps:  newScript(prelude, "sequence", "info", "record", "uncontended", "holders", "queue", "try", "release", "steps"),
-		marker: newScript(prelude, "sequence", "info", "record", "marker"),
+		steps:  newScript(prelude, "server", "record", "uncontended", "holders", "steps"),
+		marker: newScript(prelude, "server", "record", "marker"),
 	}
 }
 

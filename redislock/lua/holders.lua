@@ -3,14 +3,38 @@
 -- A sharer is a reader or the holder of a permit.
 local hold, sharers, value -- the keys and value of the current claim
 
--- Returns the value that the hold's key has while this shared claim holds, or nil for an exclusive claim.
-local function marker(claim)
+-- Returns dl1s for a reader, dl1s3 for one of three permits, and nil for an exclusive claim.
+-- A shared hold has that of its first sharer as its value.
+local function sharedMode(claim)
   return claim:match('^:(dl1s%d*):', 33)
 end
 
 -- holder is an error table if another library keeps a key of another type there.
 local function isShared(holder)
   return type(holder) == 'string' and holder:find('^dl1s%d*$') ~= nil
+end
+
+-- Returns the deadline, the time of the grant and the id that the record has under field.
+local function readEntry(field)
+  local entry = redis.pcall('HGET', record, field) -- while a Cluster slot moves, the record may be on the other node
+  return (type(entry) == 'string' and entry or ''):match('^(%d+):(%d+):(%x*)$')
+end
+
+local function writeEntry(field, deadline, id, since)
+  redis.call('HSET', record, field, string.format('%.0f:%.0f:%s', deadline, since or milliseconds(), id))
+end
+
+local function extendEntry(field, deadline)
+  local _, since, id = readEntry(field)
+  if since then
+    writeEntry(field, deadline, id, since)
+  end
+end
+
+-- Returns whether a hold whose key is missing may still be live. If the server has never evicted, it was deleted.
+local function wasEvicted()
+  local deadline = readEntry(hold)
+  return deadline and deadline - milliseconds() > 0 and info('stats', 'evicted_keys'):find('[1-9]') ~= nil
 end
 
 -- Returns the hold's value, or false if there is none. It removes the sharers that have expired.
@@ -20,7 +44,7 @@ local function currentHolder()
   if isShared(holder) then
     redis.call('ZREMRANGEBYSCORE', sharers, '-inf', integer(milliseconds() - 1))
   end
-  return holder or wasEvicted(hold) and 'evicted' or false
+  return holder or wasEvicted() and 'evicted' or false
 end
 
 local function holds(holder)
@@ -36,35 +60,11 @@ local function expireWithSharers()
   if last then
     redis.call('PEXPIREAT', hold, integer(last))
     redis.call('PEXPIREAT', sharers, integer(last))
+    extendEntry(hold, last)
   else
     redis.call('DEL', hold)
+    redis.call('HDEL', record, hold)
   end
-  recordHold(hold, tonumber(last) or 0, '')
   return last ~= nil
 end
 
--- Returns whether claim can hold together with the current holders. Each permit is judged by its own number.
--- The hold's value keeps the first holder's number, because the last release admits only permits with that one.
-local function fits(holder, claim)
-  local own = marker(claim)
-  -- A shared hold with no sharers in this set belongs to a longer or shorter prefix that spells the same key.
-  if not own or not isShared(holder) or redis.call('EXISTS', sharers) == 0 then
-    return not holder
-  end
-  if own == 'dl1s' or holder == 'dl1s' then
-    return own == holder
-  end
-  return redis.call('ZCARD', sharers) < tonumber(own:sub(5))
-end
-
--- Lets a shared claim, which must fit, hold for life milliseconds. Returns the hold's value.
-local function admit(holder, claim, life)
-  local shared = marker(claim)
-  if not holder then
-    redis.call('SET', hold, shared, 'PX', life)
-    redis.call('DEL', sharers) -- the sharers of a hold that was deleted must not come back
-  end
-  redis.call('ZADD', sharers, integer(milliseconds() + life), claim)
-  expireWithSharers()
-  return shared
-end

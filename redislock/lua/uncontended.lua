@@ -1,65 +1,65 @@
--- Runs the whole batch with a few commands, if every step takes a free name or releases a name that
--- nobody waits for. Otherwise steps.lua runs the batch. That file describes the arguments.
-local function runUncontended()
-  local steps, seen, mustBeAbsent, released, claims, taken = #ARGV / 2 - 1, {}, {}, {}, {}, {}
-  for i = 1, steps do
-    local hold, claim, step, n = KEYS[5 * i - 3], ARGV[2 * i + 1], ARGV[2 * i + 2], #mustBeAbsent
-    if seen[hold] or claim:byte(37) ~= 120 then -- 120 is "x", the exclusive mode
-      return nil
-    end
-    seen[hold], mustBeAbsent[n + 1] = true, KEYS[5 * i - 1] -- the queue
-    if step == '0' then
-      released[#released + 1], claims[#claims + 1] = hold, claim
-    elseif step == 'wait' or step == 'try' then
-      mustBeAbsent[n + 2], mustBeAbsent[n + 3] = hold, KEYS[5 * i + 1] -- and the tombstone
-      taken[#taken + 1] = hold
-    else
-      return nil
-    end
+-- Starts a batch of steps, which steps.lua describes. Most steps take a free name, or release one that
+-- nobody waits for. If all do, the script ends here, before Lua has spent time on making its other functions.
+local channelPrefix, ttl = ARGV[1], ARGV[2]
+local steps, results, tried = #ARGV / 2 - 1, {}, false
+local sequence, suffix -- every name that this run grants gets the same sequence
+
+-- The clock is the counter's floor, so sequences still rise if the data was lost.
+local function drawSequence()
+  local drawn, floor = redis.pcall('INCR', counter), milliseconds() * 1000
+  if type(drawn) ~= 'number' then
+    drawn, floor = 0, math.max(floor, readCounter() + 1)
   end
-  if redis.call('EXISTS', unpack(mustBeAbsent)) > 0 then
-    return nil
+  if drawn < floor then
+    drawn = floor
+    redis.call('SET', counter, integer(floor))
   end
-  for i, holder in ipairs(released[1] and redis.call('MGET', unpack(released)) or released) do
-    if not holder or holder:sub(1, #claims[i]) ~= claims[i] then
-      return nil
-    end
-  end
-  local results, entries, found, deadline = {}, {}
-  if taken[1] then
-    found = redis.call('HMGET', record, '', unpack(taken))
-    for i = 2, #found do
-      if found[i] then
-        return nil
-      end
-    end
-    deadline = integer(drawSequence() + ARGV[2]) .. ':'
-  end
-  for i = 1, steps do
-    results[i] = 1
-    if ARGV[2 * i + 2] ~= '0' then
-      local hold, claim, n = KEYS[5 * i - 3], ARGV[2 * i + 1], #entries
-      redis.call('SET', hold, claim .. suffix, 'PX', ARGV[2])
-      results[i], entries[n + 1], entries[n + 2] = sequence, hold, deadline .. claim:sub(1, 32)
-    end
-  end
-  if released[1] then
-    redis.call('DEL', unpack(released))
-    redis.call('HDEL', record, unpack(released))
-  end
-  if taken[1] then
-    redis.call('HSET', record, unpack(entries))
-    if watched then
-      addEvidence(results, found[1])
-    end
-  end
-  return results
+  sequence, suffix = drawn, string.format(':%d', drawn)
 end
 
--- After an error, as on a full server or a replica, steps.lua finds out which steps it concerns.
-local succeeded, uncontended = pcall(runUncontended)
-if succeeded and uncontended then
-  return uncontended
+-- Adds to the results what shows whether the server has lost holds.
+local function addEvidence()
+  if tried and clustered then
+    pcall(sweepRecord) -- only one slot of a node has a marker, whose writes would do this
+  elseif tried and watched then
+    results[steps + 1] = redis.call('HGET', record, '') or ''
+    results[steps + 2] = info('replication', 'master_replid')
+  end
 end
-sequence = nil
+
+local function runUncontended()
+  local times
+  for i = 1, steps do
+    local hold, queue, tombstone = KEYS[5 * i - 2], KEYS[5 * i], KEYS[5 * i + 2]
+    local claim, step = ARGV[2 * i + 1], ARGV[2 * i + 2]
+    if claim:byte(37) ~= 120 then -- 120 is "x", the exclusive mode
+      return
+    elseif step == '0' and redis.call('EXISTS', queue) == 0 then
+      if (redis.call('GET', hold) or ''):find(claim, 1, true) ~= 1 then
+        return
+      end
+      redis.call('DEL', hold)
+      redis.call('HDEL', record, hold)
+      results[i] = 1
+    elseif (step == 'wait' or step == 'try') and redis.call('EXISTS', hold, queue, tombstone) == 0 then
+      if not sequence then
+        drawSequence()
+        times = string.format('%.0f:%.0f:', milliseconds() + ttl, milliseconds())
+      end
+      if redis.call('HSETNX', record, hold, times .. claim:sub(1, 32)) == 0 then
+        return
+      end
+      redis.call('SET', hold, claim .. suffix, 'PX', ttl)
+      results[i], tried = sequence, true
+    else
+      return
+    end
+  end
+end
+
+pcall(runUncontended) -- after an error, as on a full server or a replica, steps.lua goes on at that step
+if results[steps] then
+  addEvidence()
+  return results
+end
 
