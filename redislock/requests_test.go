@@ -95,21 +95,23 @@ func TestHeldSinceIsTheTimeOfTheGrant(t *testing.T) {
 			ctx, holder, other := locktest.Within(t, locktest.Timeout), locktest.Open(t, url), locktest.Open(t, url, distlock.WithTTL(3*time.Second))
 			job := other.RWMutex("job")
 			for _, lock := range []func(context.Context) (*distlock.Lease, error){job.Lock, job.RLock} {
-				inspect := func() distlock.Line { return locktest.Succeeds(holder.Inspect(ctx, "job"))(t) }
+				inspect := func() []driver.Claimant {
+					return locktest.Succeeds(holder.Driver().Info().Inspector.Inspect(ctx, "job"))(t)
+				}
 				lease, granted := locktest.Lock(t, holder, "job"), make(chan locktest.Outcome, 1)
 				go func() {
 					next, err := lock(ctx)
 					granted <- locktest.Outcome{Lease: next, Err: err}
 				}()
 				locktest.Eventually(t, "the waiter has waited for a while", func() bool {
-					waiters := inspect().Waiters
-					return len(waiters) == 1 && waiters[0].HeldSince.IsZero() && time.Since(waiters[0].Since) > 100*time.Millisecond
+					line := inspect()
+					return len(line) == 2 && line[1].HeldSince.IsZero() && time.Since(line[1].Since) > 100*time.Millisecond
 				})
 				released := time.Now().Truncate(time.Millisecond)
 				locktest.Must(t, lease.Unlock(ctx))
 				next := locktest.Granted(t, granted, locktest.Timeout)
 				locktest.Lasts(t, next, 1500*time.Millisecond) // a renewal comes after a second
-				if since := inspect().Holders[0].HeldSince; since.Before(released) || time.Since(since) < 1200*time.Millisecond {
+				if since := inspect()[0].HeldSince; since.Before(released) || time.Since(since) < 1200*time.Millisecond {
 					t.Errorf("a lock that was handed over at %v is held since %v", released, since)
 				}
 				locktest.Must(t, next.Unlock(ctx))

@@ -7,10 +7,12 @@ import (
 	"iter"
 	"slices"
 	"strings"
+	"time"
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/listing"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 // A sighting is one claim as the stores show it, by member.
@@ -36,19 +38,22 @@ func (d *Driver) Inspect(ctx context.Context, name string) (claimants []driver.C
 	}
 	holder := -1
 	for i, s := range sightings {
-		claimant, holds := s.merge(len(d.members))
+		claimant, holds := s.merge(d)
 		if d.isMove() { // a process that uses one store holds there alone
 			claimant.Held = holds == len(s)
 		} else {
 			claimant.Held = holds > 0 && holds+len(lines)-lines.count(always) >= d.need
 		}
 		// A claim may hold one store on its way to the next, behind a holder that came earlier.
-		if claimants = append(claimants, claimant); claimant.Held && (holder < 0 || claimant.Since.Before(claimants[holder].Since)) {
+		claimants = append(claimants, claimant)
+		if claimant.Held && (holder < 0 || claimant.Since.Before(claimants[holder].Since)) {
 			holder = i
 		}
 	}
 	for i, claimant := range claimants {
-		claimants[i].Held = claimant.Held && (i == holder || claimant.Shared && claimant.Mode == claimants[holder].Mode)
+		if !claimant.Held || i != holder && !turn.Shares(claimant.Mode, claimants[holder].Mode) {
+			claimants[i].Held, claimants[i].HeldSince = false, time.Time{}
+		}
 	}
 	slices.SortStableFunc(claimants, func(a, b driver.Claimant) int { return rank(a) - rank(b) })
 	return claimants, nil
@@ -73,11 +78,12 @@ func (s sighting) admits(member int, claimant driver.Claimant) bool {
 }
 
 // merge describes the claim as a whole, and counts the stores on which it holds.
-func (s sighting) merge(members int) (whole driver.Claimant, holds int) {
+func (s sighting) merge(d *Driver) (whole driver.Claimant, holds int) {
 	var ids []string
 	var sequences []int64
+	var grants []time.Time
 	otherLocks := 0
-	for member := range members {
+	for member := range d.members {
 		if part, found := s[member]; found {
 			if whole.Owner.PID == 0 {
 				whole = part
@@ -86,13 +92,22 @@ func (s sighting) merge(members int) (whole driver.Claimant, holds int) {
 			if part.Held {
 				holds, sequences = holds+1, append(sequences, part.Sequence)
 			}
+			if !part.HeldSince.IsZero() {
+				grants = append(grants, part.HeldSince)
+			}
 		}
 	}
 	// A server of a quorum that answered late may show a greater number of its own for a moment, so the middle one counts.
-	if slices.Sort(sequences); holds > 0 {
+	slices.Sort(sequences)
+	if holds > 0 {
 		whole.Sequence = sequences[holds/2]
 	}
-	whole.ID, whole.OtherLocks = strings.Join(ids, ""), otherLocks
+	whole.ID, whole.OtherLocks, whole.HeldSince = strings.Join(ids, ""), otherLocks, time.Time{}
+	// The claim has held since it had enough stores.
+	slices.SortFunc(grants, time.Time.Compare)
+	if enough := min(holds, d.need); enough > 0 && len(grants) >= enough {
+		whole.HeldSince = grants[enough-1]
+	}
 	return whole, holds
 }
 

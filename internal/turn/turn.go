@@ -34,7 +34,7 @@ func ParseTag(tag string) driver.Mode {
 // that a release wakes few waiters, and it is empty if the claim holds.
 func Blockers[T any](own driver.Mode, ahead []T, modeOf func(T) driver.Mode) []T {
 	for i := len(ahead) - 1; i >= 0; i-- {
-		if !shares(own, modeOf(ahead[i])) {
+		if !Shares(own, modeOf(ahead[i])) {
 			return ahead[i : i+1]
 		}
 	}
@@ -53,11 +53,11 @@ func Blockers[T any](own driver.Mode, ahead []T, modeOf func(T) driver.Mode) []T
 // Follows reports whether a claim holds when that many claims are ahead of it, all of which
 // hold, and the first has the mode first. Each permit is judged by its own number.
 func Follows(first, own driver.Mode, holders int) bool {
-	return holders == 0 || shares(first, own) && (own.Permits == 0 || holders < own.Permits)
+	return holders == 0 || Shares(first, own) && (own.Permits == 0 || holders < own.Permits)
 }
 
-// shares reports whether both are readers, or both are permits.
-func shares(a, b driver.Mode) bool {
+// Shares reports whether both are readers, or both are permits.
+func Shares(a, b driver.Mode) bool {
 	return a.Shared && b.Shared && (a.Permits > 0) == (b.Permits > 0)
 }
 
