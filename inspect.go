@@ -30,6 +30,8 @@ type Claimant struct {
 	PID   int
 	// Since is when it asked for the lock, by its own clock.
 	Since time.Time
+	// HeldSince is when a holder was granted the lock. Some stores know that only from its first renewal.
+	HeldSince time.Time
 	// Token is that of a holder's first lease. After handoffs within the Locker, the current token is up to 63 higher.
 	Token int64
 	// Shared marks a reader, or, if Permits is positive, one of that many permits.
@@ -48,7 +50,8 @@ func newLine(name string, claimants []driver.Claimant) Line {
 	line := Line{Name: name}
 	for _, stored := range claimants {
 		c := Claimant{
-			Owner: stored.Owner.Label, Host: stored.Owner.Host, PID: stored.Owner.PID, Since: stored.Since,
+			Owner: stored.Owner.Label, Host: stored.Owner.Host, PID: stored.Owner.PID,
+			Since: stored.Since, HeldSince: stored.HeldSince,
 			Shared: stored.Shared, Permits: stored.Permits, Foreign: stored.Foreign, OtherLocks: stored.OtherLocks,
 			name: name, stored: stored,
 		}

@@ -47,7 +47,7 @@ func (c *claim) Try(_ context.Context, wait bool) (driver.Status, error) {
 		return driver.Status{}, nil
 	}
 	memory.sequence++
-	c.Sequence = memory.sequence
+	c.Sequence, c.HeldSince = memory.sequence, time.Now()
 	if floor := memory.floors[c.key.namespace]; floor >= c.Sequence {
 		c.Sequence, memory.floors[c.key.namespace] = floor+1, floor+1
 	}
@@ -58,6 +58,7 @@ func (c *claim) Release(context.Context) error {
 	memory.Lock()
 	defer memory.Unlock()
 	switch {
+	case c.store.cut: // the claim stays until the TTL is over, and Close need not wait for that
 	case c.store.fault != nil && (c.queued || c.Held):
 		return c.store.fault
 	case c.queued:

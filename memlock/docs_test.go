@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 	"errors"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/distlock/distlock"
@@ -48,4 +49,27 @@ func TestFailStagesAnOutage(t *testing.T) {
 	}
 	memlock.Fail(locker, nil)
 	locktest.Cycle(t, locker, "job")
+}
+
+func TestCutLockerKeepsItsLocksForTheTTL(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		url := "mem://" + rand.Text() + "?ttl=30s"
+		killed, other := open(t, url), open(t, url)
+		lease := locktest.Lock(t, killed, "job")
+		memlock.Cut(killed)
+		began := time.Now()
+		memlock.Fail(killed, nil)
+		_, err := killed.Mutex("free").TryLock(t.Context())
+		if !errors.Is(context.Cause(lease.Context()), distlock.ErrLost) || !errors.Is(err, distlock.ErrUnavailable) {
+			t.Errorf("the lease's cause is %v, and TryLock returned %v", context.Cause(lease.Context()), err)
+		}
+		if err := lease.Unlock(t.Context()); !errors.Is(err, distlock.ErrLost) {
+			t.Errorf("Unlock returned %v", err)
+		}
+		locktest.Must(t, killed.Close())
+		locktest.Succeeds(other.Mutex("job").Lock(t.Context()))(t)
+		if waited := time.Since(began); waited != 30*time.Second {
+			t.Errorf("the lock passed on after %v", waited)
+		}
+	})
 }

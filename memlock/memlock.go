@@ -1,16 +1,18 @@
 // Package memlock keeps locks in the memory of one process, for tests.
 //
 // Lockers opened with the same mem://NAME share their locks. Each mem:// without a name is a
-// separate store. Locks never expire, so a program can pause in a debugger. [Lose] simulates
-// the loss of a lock, and [Fail] an outage.
+// separate store. Locks never expire, so a program can pause in a debugger. [Lose] simulates the
+// loss of a lock, [Fail] an outage, and [Cut] a crash. The package works under testing/synctest.
 package memlock
 
 import (
 	"context"
 	"crypto/rand"
+	"fmt"
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
@@ -35,14 +37,47 @@ func Fail(locker *distlock.Locker, err error) {
 	s := storeOf(locker)
 	memory.Lock()
 	defer memory.Unlock()
+	if s.cut {
+		return
+	}
 	s.fault = err
+	for _, c := range s.claimsLocked() {
+		if !c.Held {
+			c.listener.Wake()
+		}
+	}
+}
+
+// Cut makes locker behave like a killed process. Its leases have ended with [distlock.ErrLost] when Cut
+// returns, and all its requests fail with [distlock.ErrUnavailable] from then on. Its locks and its
+// places in queues stay for its TTL, whatever it calls. Cut panics if locker is not from this package.
+func Cut(locker *distlock.Locker) {
+	s := storeOf(locker)
+	memory.Lock()
+	defer memory.Unlock()
+	s.cut, s.fault = true, fmt.Errorf("%w: memlock.Cut has cut this Locker off", driver.ErrUnavailable)
+	for _, c := range s.claimsLocked() {
+		c.listener.Lost()
+		c.listener.Wake()
+	}
+	time.AfterFunc(s.ttl, func() {
+		memory.Lock()
+		defer memory.Unlock()
+		for _, c := range s.claimsLocked() {
+			c.dequeueLocked()
+		}
+	})
+}
+
+func (s *store) claimsLocked() (own []*claim) {
 	for _, queue := range memory.queues {
 		for _, c := range queue {
-			if c.store == s && !c.Held {
-				c.listener.Wake()
+			if c.store == s {
+				own = append(own, c)
 			}
 		}
 	}
+	return own
 }
 
 func storeOf(locker *distlock.Locker) *store {
@@ -90,7 +125,11 @@ type key struct {
 type store struct {
 	namespace namespace
 	owner     driver.Owner
-	fault     error // from Fail; memory's mutex guards it
+	ttl       time.Duration
+
+	// memory's mutex guards these.
+	fault error // from Fail or Cut
+	cut   bool
 }
 
 func open(target driver.URL, config driver.Config) (*driver.Connector, error) {
@@ -98,7 +137,7 @@ func open(target driver.URL, config driver.Config) (*driver.Connector, error) {
 	if name == "" {
 		name = rand.Text()
 	}
-	s := &store{namespace: namespace{strings.ToLower(name), config.Prefix}, owner: config.Owner}
+	s := &store{namespace: namespace{strings.ToLower(name), config.Prefix}, owner: config.Owner, ttl: config.TTL}
 	connect := func(context.Context) (driver.Driver, error) { return s, nil }
 	return &driver.Connector{Guarantees: s.Info().Guarantees, Connect: connect}, lockurl.RefuseRest(target.Params)
 }

@@ -376,19 +376,19 @@ func TestCrashTakesOneTTLAndAnIdleGroupIsQuiet(t *testing.T) {
 
 type lacking struct {
 	driver.Driver
-	remove func(*driver.Guarantees)
+	remove func(*driver.Info)
 }
 
 func (l lacking) Info() driver.Info {
 	info := l.Driver.Info()
-	l.remove(&info.Guarantees)
+	l.remove(&info)
 	return info
 }
 
 func TestStoreWithoutReadersOrInspection(t *testing.T) {
-	for _, remove := range []func(*driver.Guarantees){
-		func(g *driver.Guarantees) { g.Readers = false },
-		func(g *driver.Guarantees) { g.Inspection = false },
+	for _, remove := range []func(*driver.Info){
+		func(info *driver.Info) { info.Guarantees.Readers = false },
+		func(info *driver.Info) { info.Inspector = nil },
 	} {
 		simulate(t, func(f *fleet) {
 			locker := locktest.New(f, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
@@ -397,6 +397,18 @@ func TestStoreWithoutReadersOrInspection(t *testing.T) {
 			})
 			f.returned(f.run(locker, []string{"a"}, nil), errors.ErrUnsupported)
 			f.moved(f.expect(0), 0)
+		})
+	}
+}
+
+func TestCrashOfAnyMemberTakesOneTTL(t *testing.T) {
+	for victim := range 3 {
+		simulate(t, func(f *fleet) {
+			members := []*member{f.join(numbered(0, 12)), f.join(numbered(0, 12)), f.join(numbered(0, 12))}
+			f.expect(settled, 4, 4, 4)
+			memlock.Cut(members[victim].Locker)
+			f.expect(ttl-time.Second, 4, 4)
+			f.moved(f.expect(1500*time.Millisecond, 6, 6), 4)
 		})
 	}
 }
