@@ -284,6 +284,7 @@ func (c *claim) beginReleaseLocked() bool {
 	c.wasHolding = c.state == claimHolding
 	c.state, c.failures, c.err, c.answered = claimReleased, 0, nil, make(chan struct{})
 	c.locker.scheduler.removeLocked(c)
+	delete(c.locker.outage.failing, c)
 	stopTimer(c.expiry)
 	c.locker.signalCloseLocked()
 	return true
@@ -332,6 +333,10 @@ func (c *claim) sendRelease(ctx context.Context, timeout time.Duration) {
 		c.blocksQueue = false
 		c.queue.blockers--
 		c.queue.advanceLocked()
+	}
+	// A first attempt that succeeds may have needed no request, and one that is cut short may have had little time.
+	if c.failures > 0 || !cutShort && errors.Is(err, ErrUnavailable) {
+		l.outage.noteLocked(c, err, cutShort)
 	}
 	switch {
 	case errors.Is(err, ErrLost) && c.wasHolding && c.failures == 0 && !c.overdue(time.Now()):

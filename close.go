@@ -24,11 +24,11 @@ const (
 // If ctx ends first, Shutdown ends the remaining leases' contexts and returns ctx's error.
 // Close then runs in the background. Call it before the process exits, to wait for the releases.
 func (l *Locker) Shutdown(ctx context.Context) error {
-	l.stopCallers(func(lease *Lease) bool { return lease.mutex.lead })
+	l.stopCallers(endTermLocked)
 	if l.waitUntil(ctx, func() bool { return l.running == 0 && !l.awaitsUnlockLocked() }) {
 		return l.Close()
 	}
-	l.stopCallers(everyLease)
+	l.stopCallers(endLeaseLocked)
 	go func() { _ = l.Close() }() // a later call of Close returns the same result
 	return fmt.Errorf("distlock: shutdown: %w", failure.OfContext(ctx))
 }
@@ -46,7 +46,7 @@ func (l *Locker) Close() error { return l.closeOnce() }
 func (l *Locker) close() error {
 	began := time.Now()
 	awaitLevel := l.startLastLevel()
-	l.stopCallers(everyLease)
+	l.stopCallers(endLeaseLocked)
 	l.waitUpTo(min(l.margin(), holderGrace), func() bool { return !l.awaitsUnlockLocked() })
 	l.waitUpTo(holderGrace-time.Since(began), func() bool { return l.running == 0 })
 	l.endServing()
@@ -70,17 +70,24 @@ func (l *Locker) close() error {
 	return fmt.Errorf("distlock: close: %d function(s) still running under a lock after %v: make them return when their context ends", running, holderGrace)
 }
 
-func everyLease(*Lease) bool { return true }
+// endTermLocked tells a leader to stop. Its lease stays live meanwhile.
+func endTermLocked(lease *Lease) {
+	if lease.mutex.lead {
+		lease.stopWork(ErrClosed)
+	}
+}
 
-// stopCallers fails all waiters, and ends the contexts of the leases that ends selects.
-func (l *Locker) stopCallers(ends func(*Lease) bool) {
-	for _, interrupt := range l.beginClosing(ends) {
+func endLeaseLocked(lease *Lease) { lease.moveToLocked(leaseClosing, nil) }
+
+// stopCallers fails all waiters, and calls endLocked for each lease that holds.
+func (l *Locker) stopCallers(endLocked func(*Lease)) {
+	for _, interrupt := range l.beginClosing(endLocked) {
 		interrupt() // it may call the user's context, so mu is not held
 	}
 }
 
 // beginClosing returns the functions that cancel the polls in flight.
-func (l *Locker) beginClosing(ends func(*Lease) bool) (interrupts []context.CancelFunc) {
+func (l *Locker) beginClosing(endLocked func(*Lease)) (interrupts []context.CancelFunc) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.closing = true
@@ -99,8 +106,8 @@ func (l *Locker) beginClosing(ends func(*Lease) bool) (interrupts []context.Canc
 	}
 	for c := range l.claims {
 		switch {
-		case c.state == claimHolding && ends(c.lease):
-			c.lease.moveToLocked(leaseClosing, nil)
+		case c.state == claimHolding:
+			endLocked(c.lease)
 		case c.state == claimReleased:
 			l.scheduler.hastenLocked(c, time.Now())
 		}

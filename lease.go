@@ -23,7 +23,7 @@ type leaseState uint8
 const (
 	leasePending  leaseState = iota // not granted yet
 	leaseLive                       // the holder may work
-	leaseClosing                    // Close or Shutdown has ended the context, but the hold still stands
+	leaseClosing                    // Close has ended the context, but the hold still stands
 	leaseLost                       // it was not renewed, the store dropped it, or it passed its maximum hold
 	leaseClosed                     // Close has released the hold
 	leaseUnlocked                   // the holder has called Unlock, or its function has returned
@@ -36,7 +36,11 @@ type Lease struct {
 	ctx    leaseContext
 	cancel context.CancelCauseFunc
 	outer  *Lease // the lease in whose context this one was asked for
-	inDo   bool
+
+	// The function of Do or Lead gets work, which also ends with the caller's context.
+	inDo     bool
+	work     leaseContext
+	stopWork context.CancelCauseFunc
 
 	// The lease of a MultiMutex is a whole. It has no claim, and one part for each name.
 	whole *Lease
@@ -58,11 +62,10 @@ type Lease struct {
 // newLease prepares the lease that a waiter will get, so that a grant has nothing to build.
 func newLease(ctx context.Context, m *mutex, inDo bool) *Lease {
 	lease := &Lease{mutex: m, outer: leaseIn(ctx), inDo: inDo}
-	if !inDo {
-		ctx = context.WithoutCancel(ctx)
+	lease.ctx, lease.cancel = newLeaseContext(context.WithoutCancel(ctx), lease)
+	if inDo {
+		lease.work, lease.stopWork = newLeaseContext(ctx, lease)
 	}
-	lease.ctx.Context, lease.cancel = context.WithCancelCause(ctx)
-	lease.ctx.lease = lease
 	return lease
 }
 
@@ -102,10 +105,10 @@ func (lease *Lease) moveToLocked(next leaseState, cause error) bool {
 			l.running++
 		}
 	case leaseClosing:
-		lease.cancel(ErrClosed)
+		lease.endLocked(ErrClosed)
 	case leaseLost:
 		lease.err = cause
-		lease.cancel(ErrLost) // callers compare context.Cause with ==
+		lease.endLocked(ErrLost) // callers compare context.Cause with ==
 		if lease.claim != nil {
 			lease.reportLocked(EventLost, 0, cause)
 		}
@@ -116,7 +119,7 @@ func (lease *Lease) moveToLocked(next leaseState, cause error) bool {
 		lease.err = cmp.Or(lease.err, ErrClosed)
 		lease.reportLocked(EventReleased, time.Since(lease.began), lease.err)
 	case leaseUnlocked:
-		lease.cancel(ErrUnlocked)
+		lease.endLocked(ErrUnlocked)
 		stopTimer(lease.limitTimer)
 		if lease.inDo {
 			l.running--
@@ -127,6 +130,13 @@ func (lease *Lease) moveToLocked(next leaseState, cause error) bool {
 		lease.whole.moveToLocked(next, cause)
 	}
 	return true
+}
+
+func (lease *Lease) endLocked(cause error) {
+	lease.cancel(cause)
+	if lease.inDo {
+		lease.stopWork(cause)
+	}
 }
 
 // beginLocked makes the lease the live one of a held claim.
@@ -208,14 +218,14 @@ func (lease *Lease) revokeLocked(cause error, grace time.Duration) {
 // run calls fn and then unlocks. ctx bounds the wait for the release.
 func (lease *Lease) run(ctx context.Context, fn func(context.Context) error) (err error) {
 	defer func() {
-		cause := context.Cause(lease.Context())
+		cause := context.Cause(&lease.work)
 		if unlockErr := lease.unlock(ctx, doReleaseTimeout); errors.Is(unlockErr, ErrLost) {
 			err = failure.Join(err, failure.Wrap("do", lease.mutex.name, unlockErr))
 		} else if failure.IsContextError(err) {
 			err = failure.Join(err, cause)
 		}
 	}()
-	return fn(lease.Context())
+	return fn(&lease.work)
 }
 
 // serveTerm returns why fn was told to stop, if it was, and its error.

@@ -43,6 +43,7 @@ type Locker struct {
 	claims      map[*claim]struct{} // every claim that may have something in the store
 	running     int                 // leases of Do functions that have not returned
 	scheduler   scheduler
+	outage      outage
 	watches     map[string]*watch
 }
 
@@ -61,6 +62,7 @@ func newLocker(conn *lazy.Conn, assumed Guarantees, config lockerConfig) *Locker
 	l.accepting, l.endAccepting = context.WithCancel(l.serving)
 	l.closeOnce = sync.OnceValue(l.close)
 	l.scheduler.locker = l
+	l.outage = outage{locker: l, failing: map[*claim]bool{}}
 	l.results = &memo.Store{Conn: conn, Config: config.Config, Serving: l.serving, Life: l.life}
 	return l
 }

@@ -64,7 +64,7 @@ func WithLazyConnect() Option {
 	return func(config *lockerConfig) { config.lazy = true }
 }
 
-// WithLogger receives warnings, including those about lost locks. Without it nothing is printed.
+// WithLogger receives warnings, such as those about lost locks and outages. Without it nothing is printed.
 func WithLogger(logger *slog.Logger) Option {
 	return func(config *lockerConfig) { config.Logger = logger }
 }

@@ -159,6 +159,9 @@ func (q *queue) applyLocked(w *waiter, answer pollAnswer) {
 	w.polling, c.interrupt = false, nil
 	w.unblockLocked()
 	c.due = now // unless the answer says otherwise
+	if !l.closing && (err == nil || !answer.callerGone || answer.slow) {
+		l.outage.noteLocked(c, err, answer.timedOut)
+	}
 	switch {
 	case l.closing:
 		q.dequeueLocked(w, ErrClosed)

@@ -104,7 +104,11 @@ func (s *scheduler) renew(due []*claim) {
 	now := time.Now()
 	for i, c := range due {
 		c.checkTimeLocked(now) // an answer that comes too late revives nothing
-		switch err := results[i].Err; {
+		err := results[i].Err
+		if c.state == claimHolding {
+			l.outage.noteLocked(c, err, failure.IsContextError(err))
+		}
+		switch {
 		case c.state != claimHolding:
 		case errors.Is(err, ErrLost):
 			c.dropLocked()

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"reflect"
-	"slices"
 )
 
 var errSelfWait = fmt.Errorf("%w: the caller's context comes from a lease on the same name, so it would wait for itself; "+
@@ -16,8 +15,8 @@ func (lease *Lease) waitsForItself(ctx context.Context) bool {
 	own, permits := lease.mutex, 0
 	for outer := lease.outer; outer != nil; outer = outer.outer {
 		held := outer.mutex
-		_, isPart := slices.BinarySearchFunc(outer.parts, own.name, compareName)
-		if held.locker != own.locker || held.once != own.once || held.name != own.name && !isPart || !cancels(outer.Context(), ctx) {
+		same := held.locker == own.locker && held.once == own.once && outer.partFor(own.name) != nil
+		if !same || !cancels(&outer.ctx, ctx) && (!outer.inDo || !cancels(&outer.work, ctx)) {
 			continue
 		}
 		switch {

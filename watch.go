@@ -113,6 +113,9 @@ func (l *Locker) runWatch(ctx context.Context, name string, w *watch) {
 		if r.line, r.err = l.inspect(ctx, name, l.config.Timeout); ctx.Err() != nil {
 			return
 		}
+		if !r.final() {
+			l.outage.note(r.err)
+		}
 		close(r.done)
 		select {
 		case <-time.After(watchInterval):

@@ -1,4 +1,4 @@
-// Package otellock reports a Locker's waits, holds and losses to OpenTelemetry,
+// Package otellock reports a Locker's waits, holds, losses and outages to OpenTelemetry,
 // as spans and metrics. docs/observability.md lists them.
 package otellock
 
@@ -70,7 +70,7 @@ func (c config) labels(event distlock.Event) []attribute.KeyValue {
 		mode = "once"
 	}
 	labels := []attribute.KeyValue{attribute.String("distlock.mode", mode)}
-	if c.group != nil {
+	if c.group != nil && event.Name != "" {
 		if group := c.group(event.Name); group != "" {
 			labels = append(labels, attribute.String("distlock.group", text(group)))
 		}

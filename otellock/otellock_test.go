@@ -78,6 +78,8 @@ func (m telemetry) metrics() map[string]string {
 				for _, point := range data.DataPoints {
 					series[describe(metric.Name, point.Attributes)] = fmt.Sprint(point.Value)
 				}
+			case metricdata.Gauge[int64]:
+				series[metric.Name] = fmt.Sprint(data.DataPoints[0].Value)
 			case metricdata.Histogram[float64]:
 				for _, point := range data.DataPoints {
 					series[describe(metric.Name, point.Attributes)] = fmt.Sprintf("%d in %v%s", point.Count, point.Sum, metric.Unit)
@@ -90,6 +92,7 @@ func (m telemetry) metrics() map[string]string {
 
 func (m telemetry) hasMetrics(want map[string]string) {
 	m.t.Helper()
+	want["distlock.store.reachable"] = "1"
 	if got := m.metrics(); !maps.Equal(got, want) {
 		m.t.Errorf("metrics:\n got %q\nwant %q", got, want)
 	}
@@ -119,10 +122,15 @@ func TestWaitsHoldsAndWaiters(t *testing.T) {
 			running.Go(func() { _ = locker.Do(t.Context(), "job", work(2*time.Second)) })
 		}
 		synctest.Wait()
-		m.hasMetrics(map[string]string{"distlock.waiters mode=exclusive": "2", "distlock.wait.duration mode=exclusive outcome=acquired": "1 in 0s"})
+		m.hasMetrics(map[string]string{
+			"distlock.waiters mode=exclusive":                        "2",
+			"distlock.held mode=exclusive":                           "1",
+			"distlock.wait.duration mode=exclusive outcome=acquired": "1 in 0s",
+		})
 		running.Wait()
 		m.hasMetrics(map[string]string{
 			"distlock.waiters mode=exclusive":                        "0",
+			"distlock.held mode=exclusive":                           "0",
 			"distlock.wait.duration mode=exclusive outcome=acquired": "3 in 6s",
 			"distlock.hold.duration mode=exclusive outcome=released": "3 in 6s",
 		})
@@ -159,7 +167,8 @@ func TestLossIsCountedOnceAndBeforeTheUnlock(t *testing.T) {
 		memlock.Lose(locker, "job")
 		time.Sleep(time.Second)
 		want := map[string]string{
-			"distlock.waiters mode=exclusive": "0", "distlock.losses mode=exclusive": "1", "distlock.wait.duration mode=exclusive outcome=acquired": "1 in 0s",
+			"distlock.waiters mode=exclusive": "0", "distlock.losses mode=exclusive": "1", "distlock.held mode=exclusive": "0",
+			"distlock.wait.duration mode=exclusive outcome=acquired": "1 in 0s",
 		}
 		m.hasMetrics(want)
 		_, _ = lease.Unlock(t.Context()), lease.Unlock(t.Context())
@@ -264,7 +273,7 @@ func TestGlobalProvidersAreTheDefault(t *testing.T) {
 	otel.SetTracerProvider(m.tracers)
 	otel.SetMeterProvider(m.meters)
 	locktest.Cycle(t, locktest.Open(t, "mem://", otellock.Instrument()), "job")
-	if spans, series := m.spans.GetSpans(), m.metrics(); len(spans) != 2 || len(series) != 3 {
+	if spans, series := m.spans.GetSpans(), m.metrics(); len(spans) != 2 || len(series) != 5 {
 		t.Errorf("%d spans and %v", len(spans), series)
 	}
 }
@@ -274,4 +283,35 @@ func TestOnlyTheAPIIsLinked(t *testing.T) {
 	if !strings.Contains(linked, "go.opentelemetry.io/otel/metric") || strings.Contains(linked, "go.opentelemetry.io/otel/sdk") {
 		t.Errorf("it links:\n%s", linked)
 	}
+}
+
+// The docs' alert for "nobody leads" is a sum of distlock.held, over the fleet, that is below 1.
+func TestNobodyLeadsDuringAnOutage(t *testing.T) {
+	leaders := otellock.WithGroup(func(name string) string {
+		if name == "leader" {
+			return "leader"
+		}
+		return ""
+	})
+	simulated(t, func(t *testing.T, m telemetry, locker *distlock.Locker) {
+		shows := func(held, reachable string) {
+			t.Helper()
+			time.Sleep(time.Minute)
+			series := m.metrics()
+			if series["distlock.held group=leader mode=exclusive"] != held || series["distlock.store.reachable"] != reachable {
+				t.Errorf("want %s held and reachable %s: %q", held, reachable, series)
+			}
+		}
+		go func() {
+			_ = locker.Lead(t.Context(), "leader", func(ctx context.Context) error { <-ctx.Done(); return nil })
+		}()
+		shows("1", "1")
+		memlock.Fail(locker, distlock.ErrUnavailable)
+		memlock.Lose(locker, "leader")
+		shows("0", "0")
+		memlock.Fail(locker, nil)
+		shows("1", "1")
+		locktest.Must(t, locker.Close())
+		shows("0", "1")
+	}, leaders)
 }

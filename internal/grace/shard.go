@@ -223,9 +223,12 @@ func (v *view) refusal() error {
 	if left <= 0 {
 		return nil
 	}
-	return fmt.Errorf("%w: it may have lost locks, since %v, so its grace period (lock_delay) lets it grant none for another %v",
-		driver.ErrUnavailable, v.Cause, duration(milliseconds(left)))
+	return fmt.Errorf("%w, since %v, so its grace period (lock_delay) lets it grant none for another %v",
+		ErrPeriod, v.Cause, duration(milliseconds(left)))
 }
+
+// ErrPeriod tells a store that answers, but is in a grace period, from one that is down.
+var ErrPeriod = fmt.Errorf("%w: it may have lost locks", driver.ErrUnavailable)
 
 // awaitObjections waits out the time that running Lockers have to object to a new marker, unless ctx would end first.
 func (v *view) awaitObjections(ctx context.Context) (waited bool) {
