@@ -12,6 +12,7 @@ import (
 
 	"github.com/distlock/distlock"
 	_ "github.com/distlock/distlock/all"
+	"github.com/distlock/distlock/conformance"
 	"github.com/distlock/distlock/internal/testkit/harness"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testchild"
@@ -39,7 +40,15 @@ func TestEachStore(t *testing.T) {
 		})
 	}
 	locktest.Together(t, map[string]func(*testing.T){
-		"mysql":     func(t *testing.T) { onAnyServer(t, testserver.MySQLURL(testserver.MySQL(t).Address)) },
+		"mysql": func(t *testing.T) {
+			url := testserver.MySQLURL(testserver.MySQL(t).Address)
+			for _, mode := range []string{"named", "lease"} {
+				store := harness.Store{Harness: conformance.Harness{URL: url + "&mode=" + mode}}
+				timing.Run(t, mode+"/LoneCycleTakesTwoRoundTrips", func(t *testing.T) { takesTwoRoundTrips(t, store) })
+				timing.Run(t, mode+"/ConcurrentRequestsShareRoundTrips", func(t *testing.T) { sharesRoundTrips(t, store.URL) })
+			}
+			onAnyServer(t, url)
+		},
 		"memcached": func(t *testing.T) { onAnyServer(t, "memcached://"+testserver.Memcached(t).Address+"?") },
 		"server": func(t *testing.T) {
 			harness.OnEachStore(t, func(t *testing.T, store harness.Store) {
@@ -70,9 +79,9 @@ func takesTwoRoundTrips(t *testing.T, store harness.Store) {
 	for range cycles {
 		locktest.Cycle(t, locker, "job")
 	}
-	// The entry and the companion lock travel at the same time in advisory mode, which package pglock checks.
 	want := 2 * cycles
-	if strings.HasSuffix(store.URL, "mode=advisory") || strings.HasSuffix(store.URL, "mode=row") {
+	// There the companion lock has a connection of its own. In named mode its message travels beside the entry's.
+	if strings.HasSuffix(store.URL, "mode=named") || strings.HasSuffix(store.URL, "mode=row") {
 		want *= 2
 	}
 	if sent := requests() - before; sent != want { // a hold that a pause prolongs sends more

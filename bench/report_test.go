@@ -71,16 +71,20 @@ func speedTable(results []result, columns []workload, cell func(result) string) 
 	return table
 }
 
+func workloadsNamed(ids ...string) (named []workload) {
+	for _, id := range ids {
+		named = append(named, workloads[slices.IndexFunc(workloads, func(w workload) bool { return w.id == id })])
+	}
+	return named
+}
+
 // writeSpeed takes the results of every workload, store by store.
 func writeSpeed(t testing.TB, results []result) {
-	var headline []workload
-	for _, id := range []string{"lone", "names", "turns", "work"} {
-		headline = append(headline, workloads[slices.IndexFunc(workloads, func(w workload) bool { return w.id == id })])
-	}
+	headline := workloadsNamed("lone", "names", "turns", "work")
 	writeSectionOf(t, readme, "headline", speedTable(results, headline, func(r result) string { return rounded(r.ratio) + "×" }))
 	writeSection(t, "speed", speedTable(results, workloads, result.ratioText))
 	writeSection(t, "rates", speedTable(results, headline, func(r result) string { return grouped(r.ours.perSecond()) }))
-	writeSection(t, "bare", speedTable(results, headline, func(r result) string {
+	writeSection(t, "bare", speedTable(results, workloadsNamed("lone", "far-lone", "names", "turns", "far-turns"), func(r result) string {
 		if r.bare.samples == nil {
 			return ""
 		}

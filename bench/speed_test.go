@@ -53,7 +53,7 @@ func (s store) compare(b *testing.B, server *testserver.Server, w workload) resu
 	if s.bare.connect != nil && !*alone {
 		contenders = append(contenders, s.bare)
 	}
-	if w.clients*w.goroutines == 1 && !*alone {
+	if w == workloads[0] && !*alone {
 		contenders = append(contenders, s.floor)
 	}
 	all := make([]series, len(contenders))

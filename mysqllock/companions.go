@@ -25,29 +25,34 @@ func (s *store) Key(request driver.Request) (string, error) {
 	return "_utf8mb4 " + literal(request.Name), nil
 }
 
-func (s *store) Take(a sqlstore.Attempt) string {
-	// Named locks are re-entrant, and MySQL takes names that differ in case for one.
-	free := `IS_FREE_LOCK(` + a.Key + `)`
-	if a.Wait > 0 {
-		free = `TRUE`
-	} else if a.Record != "" {
-		free += ` AND NOT EXISTS (SELECT 1 FROM distlock_leases WHERE lock_key = ` + literal(a.Record) +
-			` AND LOCATE(` + literal(a.Match) + `, value) <> LOCATE('\n', value))`
+// script returns the message for [sqlstore.Conn.Exchange]. It yields the result of each attempt, and then the sequence.
+func (s *store) script(releases []sqlstore.Lock, attempts []sqlstore.Attempt) (script string) {
+	if s.Rows && len(releases) > 0 {
+		script = `ROLLBACK; `
 	}
-	script := fmt.Sprintf(`SET @taken = IF(%s, GET_LOCK(%s, %.3f) <=> 1, 0); `, free, a.Key, a.Wait.Seconds())
-	if key := `CAST(` + a.Key + ` AS BINARY)`; s.Rows { // a missing row is inserted, and never committed
-		script += `START TRANSACTION; SELECT COUNT(*) INTO @rows FROM distlock_rows WHERE @taken AND lock_key = ` + key + ` FOR UPDATE NOWAIT;
-			INSERT INTO distlock_rows SELECT ` + key + ` FROM DUAL WHERE @taken ON DUPLICATE KEY UPDATE lock_key = lock_key; `
+	var calls []string
+	for _, lock := range releases {
+		calls = append(calls, `RELEASE_LOCK(`+lock.Key+`)`)
 	}
-	return script + `SELECT IF(@taken, COALESCE(MAX(latest), 0), -1) FROM distlock_sequence;`
-}
-
-func (s *store) Release(lock sqlstore.Lock) string {
-	release := `SELECT RELEASE_LOCK(` + lock.Key + `) <=> 1;`
-	if s.Rows {
-		return `ROLLBACK; ` + release
+	if len(releases) > 0 {
+		script += `DO ` + strings.Join(calls, ", ") + `; `
 	}
-	return release
+	if len(attempts) == 0 {
+		return script
+	}
+	calls = nil
+	for _, a := range attempts {
+		// Named locks are re-entrant, and MySQL takes names that differ in case for one.
+		calls = append(calls, fmt.Sprintf(`IF(IS_USED_LOCK(%s) <=> CONNECTION_ID(), 0, GET_LOCK(%[1]s, %.3f) <=> 1)`, a.Key, a.Wait.Seconds()))
+	}
+	if s.Rows { // there is one attempt. A missing row is inserted, and never committed.
+		script += fmt.Sprintf(`SET @taken = %s; START TRANSACTION;
+			SELECT COUNT(*) INTO @rows FROM distlock_rows WHERE @taken AND lock_key = CAST(%s AS BINARY) FOR UPDATE NOWAIT;
+			INSERT INTO distlock_rows SELECT CAST(%[2]s AS BINARY) FROM DUAL WHERE @taken
+			ON DUPLICATE KEY UPDATE lock_key = lock_key; `, calls[0], attempts[0].Key)
+		calls[0] = `@taken`
+	}
+	return script + `SELECT ` + strings.Join(calls, ", ") + `; SELECT COALESCE(MAX(latest), 0) FROM distlock_sequence`
 }
 
 // Foreign finds only holders.

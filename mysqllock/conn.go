@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"net"
 	"os"
+	"strings"
 	"time"
 
 	"github.com/distlock/distlock/internal/dialer"
@@ -39,35 +40,42 @@ func (s *store) Connect(ctx context.Context, _ bool) (_ sqlstore.Conn, err error
 	if c.sql, err = s.companions.Conn(context.WithValue(ctx, connKey{}, c)); err != nil {
 		return nil, classify(err)
 	}
-	id, _, err := c.Query(ctx, fmt.Sprintf(`SET SESSION wait_timeout = %[1]d, net_read_timeout = %[1]d, net_write_timeout = %[1]d;
-		DO GET_LOCK(CONCAT(%[2]s, CONNECTION_ID()), 0); SELECT CONNECTION_ID()`, s.idleSeconds, markPrefix))
+	var id int64
+	err = c.sql.QueryRowContext(ctx, fmt.Sprintf(`SET SESSION wait_timeout = %[1]d, net_read_timeout = %[1]d, net_write_timeout = %[1]d;
+		DO GET_LOCK(CONCAT(%[2]s, CONNECTION_ID()), 0); SELECT CONNECTION_ID()`, s.idleSeconds, markPrefix)).Scan(&id)
 	if err != nil {
 		c.Close()
-		return nil, err
+		return nil, classify(err)
 	}
-	c.guard = fmt.Sprintf(`SET unique_checks = IF(%s AND IS_USED_LOCK(CONCAT(%s, %d)) <=> CONNECTION_ID(), 1, 2); `, isPrimary, markPrefix, id[0])
+	c.guard = fmt.Sprintf(`SET unique_checks = IF(%s AND IS_USED_LOCK(CONCAT(%s, %d)) <=> CONNECTION_ID(), 1, 2); `, isPrimary, markPrefix, id)
 	return c, nil
 }
 
-func (c *conn) Query(ctx context.Context, script string) (numbers []int64, harmless bool, err error) {
-	rows, err := c.sql.QueryContext(ctx, c.guard+script)
+func (c *conn) Exchange(ctx context.Context, message sqlstore.Message) (answer sqlstore.Answer, _ error) {
+	answer.Taken = make([]bool, len(message.Attempts))
+	columns := make([]any, len(message.Attempts))
+	for i := range columns {
+		columns[i] = &answer.Taken[i]
+	}
+	rows, err := c.sql.QueryContext(ctx, strings.TrimSuffix(c.guard+c.store.script(message.Releases, message.Attempts), "; "))
 	if err == nil {
-		for more := true; more && err == nil; more = rows.NextResultSet() {
-			for number := int64(0); rows.Next(); numbers = append(numbers, number) {
-				err = rows.Scan(&number)
-			}
+		if rows.Next() {
+			err = rows.Scan(columns...)
+		}
+		if err == nil && rows.NextResultSet() && rows.Next() {
+			err = rows.Scan(&answer.Latest)
 		}
 		err = cmp.Or(err, rows.Err(), rows.Close())
 	}
 	switch number := errorNumber(err); {
 	case number == notPrimary:
-		return nil, false, errStaleConn
+		return answer, errStaleConn
 	case number == noSuchTable:
 		_ = c.store.write(ctx, readTables) // for the next attempt
 	case c.store.Rows && (number == lockTimedOut || number == rowIsLocked): // plain SQL has the row
-		return append(numbers, -1), false, nil
+		return sqlstore.Answer{}, nil
 	}
-	return numbers, false, classify(err)
+	return answer, classify(err)
 }
 
 // Watch reads the socket, which the client library does only during a query. A server sends nothing unasked until it closes.

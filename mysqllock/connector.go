@@ -17,7 +17,7 @@ import (
 // MariaDB and MySQL each skip the comment that is meant for the other.
 const pinSettings = `SET NAMES utf8mb4;
 	SET SESSION autocommit = 1, completion_type = 'NO_CHAIN', sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION',
-		sql_select_limit = 18446744073709551615, sql_big_selects = 1, sql_safe_updates = 0, unique_checks = 1,
+		sql_select_limit = 18446744073709551615, sql_big_selects = 1, sql_safe_updates = 0, unique_checks = 1, group_concat_max_len = 1024,
 		lock_wait_timeout = 1, innodb_lock_wait_timeout = 1
 		/*M! , max_statement_time = 0, idle_transaction_timeout = 0, idle_readonly_transaction_timeout = 0, idle_write_transaction_timeout = 0 */
 		/*!80000 , max_execution_time = 0 */;

@@ -24,20 +24,8 @@ func (s *store) Edit(ctx context.Context, edits []leases.Edit) (leases.Reply, er
 	for i := range values {
 		columns = append(columns, &values[i])
 	}
-	err := s.withTables(ctx, func() error {
-		return s.withConn(ctx, func(conn *sql.Conn) error {
-			err := conn.QueryRowContext(ctx, script).Scan(columns...)
-			if isContention(err) {
-				micros = 0
-				_, err = conn.ExecContext(ctx, rollback)
-			}
-			if err != nil {
-				_ = conn.Raw(func(any) error { return sqldriver.ErrBadConn }) // which rolls back
-			}
-			return err
-		})
-	})
-	if err != nil || micros == 0 {
+	committed, err := s.transact(ctx, script, rollback, columns...)
+	if !committed {
 		return reply, err
 	}
 	s.recordSequence(sequence)
@@ -54,6 +42,24 @@ func (s *store) Edit(ctx context.Context, edits []leases.Edit) (leases.Reply, er
 		}
 	}
 	return reply, nil
+}
+
+// transact sends a transaction that ends with one row. It is rolled back, with no error, if another was in its way.
+func (s *store) transact(ctx context.Context, script, rollback string, columns ...any) (committed bool, _ error) {
+	err := s.withTables(ctx, func() error {
+		return s.withConn(ctx, func(conn *sql.Conn) error {
+			err := conn.QueryRowContext(ctx, script).Scan(columns...)
+			committed = err == nil
+			if isContention(err) {
+				_, err = conn.ExecContext(ctx, rollback)
+			}
+			if err != nil {
+				_ = conn.Raw(func(any) error { return sqldriver.ErrBadConn }) // which rolls back
+			}
+			return err
+		})
+	})
+	return committed, err
 }
 
 // fitting returns how many of the edits fit into a message of that size, and at least one.

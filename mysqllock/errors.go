@@ -28,6 +28,7 @@ func (e readOnlyError) Error() string {
 
 // The error numbers that the code acts on.
 const (
+	duplicateKey = 1062
 	noSuchTable  = 1146
 	lockTimedOut = 1205
 	deadlock     = 1213
@@ -83,7 +84,7 @@ func errorNumber(err error) uint16 {
 
 // isContention reports whether a statement gave up because another transaction was in its way.
 func isContention(err error) bool {
-	return slices.Contains([]uint16{lockTimedOut, deadlock, mariaDBTimedOut, mySQLTimedOut}, errorNumber(err))
+	return slices.Contains([]uint16{lockTimedOut, deadlock, duplicateKey, mariaDBTimedOut, mySQLTimedOut}, errorNumber(err))
 }
 
 func ignoreMissingTable(err error) error {

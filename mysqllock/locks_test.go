@@ -63,7 +63,7 @@ type noticeConn struct {
 }
 
 func (c *noticeConn) Write(request []byte) (int, error) {
-	c.attempted.Store(strings.Contains(string(request), "IS_FREE_LOCK"))
+	c.attempted.Store(strings.Contains(string(request), "<=> CONNECTION_ID(), 0,"))
 	return c.Conn.Write(request)
 }
 

@@ -5,12 +5,12 @@ import (
 	"fmt"
 )
 
-// drawSequence returns the statements that put a new number into @distlock_sequence, if the condition holds. In case the
-// server has lost commits or the table, the number is at least the server's time, and above every number that this Locker has drawn.
+// drawSequence returns the statement that makes a new number the LAST_INSERT_ID, if the condition holds. In case the server
+// has lost commits or the table, the number is at least the server's time, and above every number that this Locker has drawn.
 func (s *store) drawSequence(condition string) string {
-	return fmt.Sprintf(`INSERT INTO distlock_sequence SELECT 1, GREATEST(%s, %d) FROM DUAL WHERE %s
-			ON DUPLICATE KEY UPDATE latest = GREATEST(latest + 1, VALUES(latest));
-		SELECT COALESCE(MAX(latest), 0) INTO @distlock_sequence FROM distlock_sequence WHERE id = 1; `, serverMicros, s.recordSequence(0)+1, condition)
+	return fmt.Sprintf(`INSERT INTO distlock_sequence SELECT 1, LAST_INSERT_ID(GREATEST(%s, %d)) FROM DUAL WHERE %s
+		ON DUPLICATE KEY UPDATE latest = LAST_INSERT_ID(GREATEST(latest + 1, VALUES(latest))); `,
+		serverMicros, s.recordSequence(0)+1, condition)
 }
 
 // recordSequence returns the highest sequence so far.

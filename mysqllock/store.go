@@ -120,7 +120,8 @@ func (s *store) start(ctx context.Context) error {
 	} else if err != nil {
 		return err
 	}
-	if s.warnIfReplica(ctx); s.config.InspectOnly {
+	s.warnIfReplica(ctx)
+	if s.config.InspectOnly {
 		return nil
 	}
 	return s.write(ctx, readTables)

@@ -56,7 +56,8 @@ func takeTLS(params url.Values, client *mysql.Config) error {
 			params.Set("tls_"+file, unwrapPath(name))
 		}
 	}
-	switch mode = cmp.Or(mode, "preferred"); {
+	mode = cmp.Or(mode, "preferred")
+	switch {
 	case mode == "false" && slices.ContainsFunc(lockurl.TLSParams, params.Has), mode != "true" && params.Has("tls_ca"):
 		return errors.New("the certificate parameters have no effect unless the server is verified: use tls=true or ssl-mode=VERIFY_CA")
 	case mode == "false":

@@ -11,6 +11,7 @@ import (
 	"github.com/jackc/pgx/v5/pgconn"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const (
@@ -36,7 +37,7 @@ var (
 type commitWatch struct {
 	abandoned     atomic.Pointer[time.Time] // nil once no abandoned commit waits
 	stopListening atomic.Pointer[context.CancelFunc]
-	probing       chan struct{}
+	probing       tasks.Mutex
 }
 
 // abandon notes that a request, which may be waiting for the standby, has been interrupted.
@@ -52,16 +53,14 @@ func (w *commitWatch) beginProbe(ctx context.Context) (end func(error), err erro
 	if w.abandoned.Load() == nil {
 		return func(error) {}, nil
 	}
-	select {
-	case w.probing <- struct{}{}:
-	case <-ctx.Done():
-		return nil, ctx.Err()
+	if err := w.probing.Lock(ctx); err != nil {
+		return nil, err
 	}
 	return func(err error) {
 		if errors.Is(err, errStandbyAway) {
-			time.AfterFunc(probeInterval, func() { <-w.probing })
+			time.AfterFunc(probeInterval, w.probing.Unlock)
 		} else {
-			<-w.probing
+			w.probing.Unlock()
 		}
 	}, nil
 }

@@ -32,55 +32,68 @@ const (
 	fromRow   = `SELECT FROM distlock_rows WHERE key = {key}`
 )
 
-// Take first takes every lock for the transaction, which gives them back by itself if one is busy.
-func (s *store) Take(a sqlstore.Attempt) string {
+// script returns the statements for companion locks. If there are
+// attempts, the last yields a row with their results and the sequence.
+func (s *store) script(releases []sqlstore.Lock, attempts []sqlstore.Attempt) string {
 	var (
-		script     string
-		conditions []string
+		script           string
+		unlocks, columns []string
 	)
+	for _, lock := range releases {
+		unlocks = append(unlocks, fill(strings.Join(calls("pg_advisory_unlock", lock), ", "), lock))
+	}
+	if s.Rows && len(releases) > 0 {
+		script = `ROLLBACK;`
+	} else if len(releases) > 0 {
+		script = `SELECT ` + strings.Join(unlocks, ", ") + `;`
+	}
+	if len(attempts) == 0 {
+		return script
+	}
+	for _, a := range attempts {
+		before, taken := s.take(a)
+		script, columns = script+fill(before, a.Lock), append(columns, fill(taken, a.Lock))
+	}
+	return script + `SELECT ` + strings.Join(columns, ", ") + `, pg_sequence_last_value('distlock_tokens');`
+}
+
+// take returns the statements that prepare an attempt, and then its condition. A lock with several
+// parts first takes them for the transaction, which gives them back by itself if one is busy.
+func (s *store) take(a sqlstore.Attempt) (before, taken string) {
 	if s.Rows {
-		script = `BEGIN ISOLATION LEVEL READ COMMITTED;` + s.timeouts(true) +
+		before = `BEGIN ISOLATION LEVEL READ COMMITTED;` + s.timeouts(true) +
 			`SELECT WHERE NOT pg_try_advisory_xact_lock_shared(` + markClass + `, 0);`
 	}
 	if a.Wait > 0 {
-		script += fmt.Sprintf(awaitKey, a.Wait.Milliseconds())
+		before += fmt.Sprintf(awaitKey, a.Wait.Milliseconds())
 	}
-	if a.Record != "" {
-		conditions = append(conditions, fmt.Sprintf(`NOT EXISTS (SELECT FROM distlock_leases WHERE key = decode('%x', 'hex')
-			AND position(decode('%x', 'hex') IN value) <> position(decode('0a', 'hex') IN value))`, a.Record, a.Match))
+	if !a.Shared && !s.Rows {
+		return before, `pg_try_advisory_lock({key})`
 	}
-	conditions = append(conditions, calls("pg_try_advisory_xact_lock", a.Lock)...)
+	conditions := calls("pg_try_advisory_xact_lock", a.Lock)
 	if a.Permits > 0 {
 		conditions = append(conditions, noForeign+`key = {key} AND granted)`)
 	} else if a.Shared {
-		conditions = append(conditions, noForeign+`objsubid = 2 AND mode = 'ShareLock' AND (classid::int, objid::int) = (`+permitPair+`))`)
+		conditions = append(conditions,
+			noForeign+`objsubid = 2 AND mode = 'ShareLock' AND (classid::int, objid::int) = (`+permitPair+`))`)
 	}
-	if a.Joins { // a backend that has a lock gets it again ahead of the queue
-		conditions = append(conditions, noForeign+`key = {key} AND NOT granted)`)
-	}
-	// The session's locks come last, so that no error can follow them.
-	taken := `coalesce(pg_sequence_last_value('distlock_tokens'), 0)`
 	switch {
 	case s.Rows && a.Shared:
 		conditions = append(conditions, `(NOT EXISTS (`+fromRow+`) OR EXISTS (`+fromRow+` FOR SHARE SKIP LOCKED))`)
 	case s.Rows:
-		script, conditions = script+insertRow, append(conditions, `EXISTS (`+fromRow+` FOR UPDATE SKIP LOCKED)`)
-	case !a.Joins:
-		taken += ` + length(concat(` + strings.Join(calls("pg_advisory_lock", a.Lock), ", ") + `))`
+		before, conditions = before+insertRow, append(conditions, `EXISTS (`+fromRow+` FOR UPDATE SKIP LOCKED)`)
+	case a.Joins: // a backend that has a lock gets it again ahead of the queue
+		conditions = append(conditions, noForeign+`key = {key} AND NOT granted)`)
+	default:
+		conditions = append(conditions, `concat(`+strings.Join(calls("pg_advisory_lock", a.Lock), ", ")+`) = ''`)
 	}
-	return fill(script+`SELECT CASE WHEN NOT `+strings.Join(conditions, ` THEN -1 WHEN NOT `)+` THEN -1 ELSE `+taken+` END;`, a.Lock)
-}
-
-func (s *store) Release(lock sqlstore.Lock) string {
-	if s.Rows {
-		return `ROLLBACK; SELECT 0;`
-	}
-	return fill(`SELECT length(concat(`+strings.Join(calls("pg_advisory_unlock", lock), ", ")+`));`, lock)
+	return before, `CASE WHEN NOT ` + strings.Join(conditions, ` THEN false WHEN NOT `) + ` THEN false ELSE true END`
 }
 
 // calls applies one of the functions for advisory locks to everything that the lock consists of.
 func calls(function string, lock sqlstore.Lock) []string {
-	if function += "{shared}("; lock.Permits > 0 {
+	function += "{shared}("
+	if lock.Permits > 0 {
 		return []string{function + gatePair + ")", function + permitPair + ")", function + "{key})"}
 	}
 	return []string{function + "{key})"}

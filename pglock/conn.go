@@ -1,6 +1,7 @@
 package pglock
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"math"
@@ -11,6 +12,7 @@ import (
 
 	"github.com/jackc/pgx/v5"
 
+	"github.com/distlock/distlock/internal/leases"
 	"github.com/distlock/distlock/internal/sqlstore"
 )
 
@@ -37,11 +39,14 @@ func (s *store) Connect(ctx context.Context, multiplexed bool) (_ sqlstore.Conn,
 	mark := 1 + rand.Int32N(math.MaxInt32)
 	if c.server, err = s.accept(ctx, c.Conn); err == nil && !s.Rows {
 		// The guards keep two clients from locking on one backend, even if a pooler is really in transaction mode.
-		_, _, err = c.Query(ctx, guard("")+s.timeouts(false)+setAll(false, readCommitted, fmt.Sprint("distlock.session=", mark))+
-			fmt.Sprintf(`SELECT WHERE NOT pg_try_advisory_lock(%s, %d)`, markClass, mark))
+		err = c.PgConn().Exec(ctx, guard("")+s.timeouts(false)+setAll(false, readCommitted, fmt.Sprint("distlock.session=", mark))+
+			fmt.Sprintf(`SELECT pg_try_advisory_lock(%s, %d)`, markClass, mark)).Close()
 		if c.server.pooled {
 			c.guard = guard(fmt.Sprint(mark))
 		}
+	}
+	if err == nil && multiplexed && !c.server.pooled {
+		err = c.PgConn().Exec(ctx, `SET synchronous_commit = off;`+wholeSQL).Close()
 	}
 	if err != nil {
 		c.Close()
@@ -60,7 +65,8 @@ func guard(mark string) string {
 // timeouts makes the server end a session that is silent for just over a TTL, and never sooner, whatever the role's own settings are.
 func (s *store) timeouts(local bool) string {
 	millis := (s.config.TTL + 250*time.Millisecond).Milliseconds()
-	return setAll(local, "statement_timeout=0", "lock_timeout=250", fmt.Sprint("idle_session_timeout=", millis),
+	return setAll(local, "statement_timeout=0", fmt.Sprint("lock_timeout=", leases.LockWait(s.config.TTL).Milliseconds()),
+		fmt.Sprint("idle_session_timeout=", millis),
 		fmt.Sprint("idle_in_transaction_session_timeout=", millis),
 		// The idle timers do not run while a request has arrived only in part.
 		fmt.Sprint("tcp_keepalives_idle=", millis/4000+1), fmt.Sprint("tcp_keepalives_interval=", millis/4000+1),
@@ -79,29 +85,47 @@ func setAll(local bool, values ...string) string {
 	return "SELECT WHERE concat(" + strings.Join(calls, ", ") + ") = '';"
 }
 
-func (c *conn) Query(ctx context.Context, script string) (numbers []int64, harmless bool, err error) {
-	s := c.store
-	results, err := c.PgConn().Exec(ctx, c.guard+script).ReadAll()
-	for _, result := range results {
-		for _, row := range result.Rows {
-			if len(row) == 1 {
-				number, _ := strconv.ParseInt(string(row[0]), 10, 64)
-				numbers = append(numbers, number)
-			}
-		}
+func (c *conn) Exchange(ctx context.Context, m sqlstore.Message) (answer sqlstore.Answer, _ error) {
+	s, lowest := c.store, c.store.highest.Load()+1
+	script := s.script(m.Releases, m.Attempts)
+	if m.Edits != nil {
+		script += s.wholeScript(m.Edits, c.server)
+	}
+	results, err := c.PgConn().Exec(ctx, c.guard+cmp.Or(script, `SELECT`)).ReadAll()
+	state := sqlState(err)
+	if state == noSuchTable {
+		s.pool.Reset() // its next connection creates the table
 	}
 	switch {
-	case c.PgConn().ParameterStatus("default_transaction_read_only") == "on", sqlState(err) == readOnly:
+	case c.PgConn().ParameterStatus("default_transaction_read_only") == "on", state == readOnly:
 		s.leave(c.server)
-		return nil, false, errStandby
-	case s.hasLeft(c.server) && (!c.server.pooled || !s.Rows): // through a pooler, each transaction may reach another server
-		return nil, false, errReplaced
-	case sqlState(err) == noSuchTable:
-		s.pool.Reset() // its next connection creates the table
-	case s.Rows && sqlState(err) == lockTimedOut: // plain SQL is inserting the row
-		return append(numbers, -1), false, nil
+		return answer, errStandby
+	case s.hasLeft(c.server) && (!c.server.pooled || !s.Rows): // a pooler may give each transaction another server
+		return answer, errReplaced
+	case s.Rows && state == lockTimedOut: // plain SQL is inserting the row
+		return answer, nil
+	case !s.Rows && state != "" && !c.IsClosed():
+		return sqlstore.Answer{Refusal: classify(err)}, nil
+	case err != nil:
+		return answer, classify(err)
 	}
-	return numbers, !s.Rows && (sqlState(err) == outOfMemory || strings.HasPrefix(sqlState(err), "42")), classify(err) // or a missing table or right
+	if m.Edits != nil {
+		answer.Edited, results, answer.EditErr = s.readWhole(results, m.Edits, lowest)
+	}
+	if len(m.Attempts) > 0 {
+		row := results[len(results)-1].Rows[0]
+		for _, taken := range row[:len(m.Attempts)] {
+			answer.Taken = append(answer.Taken, string(taken) == "t")
+		}
+		answer.Latest = number(row[len(m.Attempts)])
+	}
+	return answer, nil
+}
+
+// number reads a column that has come as text. Null is 0.
+func number(column []byte) int64 {
+	value, _ := strconv.ParseInt(string(column), 10, 64)
+	return value
 }
 
 func (c *conn) Watch(ctx context.Context) error {

@@ -60,7 +60,7 @@ func TestStoredFormat(t *testing.T) {
 			t.Errorf("token %d, and the sequence is %d further", lease.Token(), later)
 		}
 		shows(t, admin, locks, "ExclusiveLock 1574344330468912911")
-		shows(t, admin, records, "distlock/lock/"+name+entry+fmt.Sprintf(`x \{.*,"sequence":%d\}`, drawn))
+		shows(t, admin, records, "distlock/lock/"+name+entry+fmt.Sprintf(`x \{.*,"sequence":%d,"held":\d{13}\}`, drawn))
 		locktest.Must(t, lease.Unlock(t.Context()))
 
 		lease = locktest.Succeeds(locker.RWMutex(name).RLock(t.Context()))(t)

@@ -47,7 +47,8 @@ func (s *store) readRecords(ctx context.Context, sql string, arguments ...any) (
 		rows, err = collect(ctx, s, false, pgx.RowToStructByPos[timedRecord], emptyLeases+sql, arguments...)
 	}
 	for _, r := range rows {
-		if reply.Now = r.Now; r.Key != nil {
+		reply.Now = r.Now
+		if r.Key != nil {
 			reply.Records = append(reply.Records, leases.Record{Key: string(r.Key), Value: string(r.Value)})
 		}
 	}
@@ -108,9 +109,9 @@ func (s *store) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Edit, s
 		}
 		keys, keepUntils = append(keys, []byte(e.Key)), append(keepUntils, e.KeepUntil)
 		lastChanges, broken = append(lastChanges, int32(len(matches))), append(broken, e.Broken...)
-		if durable = durable || e.Durable; s.Leases {
-			parts := strings.SplitN(e.Key, "/", 3) // the prefix, the kind and the name
-			probes = append(probes, s.hashedKey(parts[2], parts[1] == "once"))
+		durable = durable || e.Durable && s.commitsDurably()
+		if s.Leases {
+			probes = append(probes, s.probeKey(e.Key))
 		}
 	}
 	var (
@@ -124,11 +125,8 @@ func (s *store) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Edit, s
 	)
 	var markerKey, marker, epoch []byte
 	var position *int64
-	if !s.config.NoGracePeriod {
-		// A crash ends every companion lock anyway, and the grace period covers the entries that it loses.
-		if durable = durable && s.Leases; joins {
-			markerKey = []byte(sqlstore.MarkerKey(s.config))
-		}
+	if joins && !s.config.NoGracePeriod {
+		markerKey = []byte(sqlstore.MarkerKey(s.config))
 	}
 	if serverOf(conn).pooled {
 		mode = pgx.QueryExecModeCacheDescribe
@@ -162,6 +160,15 @@ func (s *store) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Edit, s
 	return reply, nil
 }
 
+// commitsDurably is false where a crash ends every companion lock anyway, and the grace period covers the entries that it loses.
+func (s *store) commitsDurably() bool { return s.Leases || s.config.NoGracePeriod }
+
+// probeKey returns the advisory key of a record's lock, for lease mode.
+func (s *store) probeKey(record string) int64 {
+	parts := strings.SplitN(record, "/", 3) // the prefix, the kind and the name
+	return s.hashedKey(parts[2], parts[1] == "once")
+}
+
 // listen takes its connection out of the pool. It checks that connection once every TTL,
 // because a server that has been replaced or cut off simply stays silent.
 func (s *store) listen(ctx context.Context, notify func(leases.Notice)) error {
@@ -177,7 +184,8 @@ func (s *store) listen(ctx context.Context, notify func(leases.Notice)) error {
 	for subscribed := false; ; subscribed = true {
 		bounded, cancel := context.WithTimeout(ctx, s.config.Timeout)
 		_, err := conn.PgConn().Exec(bounded, `LISTEN distlock_leases; LISTEN distlock_leases`+s.listener).ReadAll()
-		if cancel(); err != nil || s.hasLeft(serverOf(conn)) {
+		cancel()
+		if err != nil || s.hasLeft(serverOf(conn)) {
 			return cmp.Or(classify(err), errReplaced)
 		}
 		if !subscribed {
@@ -196,7 +204,8 @@ func (s *store) listen(ctx context.Context, notify func(leases.Notice)) error {
 func (s *store) parseNotice(payload string) (notice leases.Notice) {
 	var probed bool
 	_, _ = fmt.Sscan(payload, &notice.ID, &notice.Deadline, &probed, &notice.Sequence)
-	if s.recordToken(notice.Sequence); s.Leases && !probed {
+	s.recordToken(notice.Sequence)
+	if s.Leases && !probed {
 		notice.Sequence = 0
 	}
 	return notice

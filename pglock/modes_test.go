@@ -118,7 +118,7 @@ func TestCompanionThatEndsBeforeTheEntryIsWrittenGivesNoHold(t *testing.T) {
 	defer companions.Close()
 	var route atomic.Pointer[faultnet.Network]
 	route.Store(records)
-	url := testserver.PostgresURL(server.Address)
+	url := testserver.PostgresURL(server.Address) + "&lock_delay=0s" // a durable entry has a connection of its own
 	locker, other := locktest.Open(t, url, distlock.WithSetting(func(config *driver.Config) {
 		config.Dial = func(ctx context.Context, network, address string) (net.Conn, error) {
 			return route.Load().Dial(ctx, network, address)

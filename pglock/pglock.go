@@ -21,6 +21,7 @@ import (
 	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/leases"
 	"github.com/distlock/distlock/internal/sqlstore"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // New returns a Locker that makes its own connections from pool's configuration,
@@ -47,10 +48,11 @@ type store struct {
 	pool    *pgxpool.Pool // runs everything but companion locks
 	commits commitWatch
 
-	currentServer atomic.Int64  // the start of the server that the latest connection reached, or 0
-	highest       atomic.Int64  // the highest number that has become a token
-	leasesTable   atomic.Uint32 // the OID of distlock_leases
-	multiplexed   atomic.Int32  // the mark of the latest multiplexed connection, or 0
+	ceiling       atomic.Pointer[checkedCeiling] // the latest, or nil once it is out of date
+	currentServer atomic.Int64                   // the start of the server that the latest connection reached, or 0
+	highest       atomic.Int64                   // the highest number that has become a token
+	leasesTable   atomic.Uint32                  // the OID of distlock_leases
+	multiplexed   atomic.Int32                   // the mark of the latest multiplexed connection, or 0
 }
 
 func newConnector(poolConfig *pgxpool.Config, chosen settings, config driver.Config) (*driver.Connector, error) {
@@ -66,7 +68,7 @@ func newConnector(poolConfig *pgxpool.Config, chosen settings, config driver.Con
 func connect(ctx context.Context, poolConfig *pgxpool.Config, chosen settings, config driver.Config) (driver.Driver, error) {
 	s := &store{
 		settings: chosen, config: config, poolConfig: poolConfig, listener: format.NewClaimID()[:12],
-		conns: dialer.New(poolConfig.ConnConfig.DialFunc), commits: commitWatch{probing: make(chan struct{}, 1)},
+		conns: dialer.New(poolConfig.ConnConfig.DialFunc), commits: commitWatch{probing: tasks.NewMutex()},
 	}
 	s.pinConfig(poolConfig.ConnConfig)
 	if err := s.openPool(); err != nil {

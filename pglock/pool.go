@@ -105,7 +105,8 @@ func (s *store) use(ctx context.Context, writes bool, run func(*pgx.Conn) error)
 			s.pool.Reset() // its other connection has probably failed too
 			err = failure.AsOutage(err)
 		}
-		if pooled.Release(); !again || retried {
+		pooled.Release()
+		if !again || retried {
 			return classify(err)
 		}
 	}

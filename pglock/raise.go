@@ -4,7 +4,6 @@ import (
 	"context"
 	_ "embed"
 	"fmt"
-	"strconv"
 	"strings"
 
 	"github.com/jackc/pgx/v5"
@@ -32,9 +31,9 @@ func (s *store) raiseOn(ctx context.Context, conn *pgx.Conn, above int64) (int64
 			return 0, err
 		}
 		row := results[len(results)-1].Rows[0]
-		if ceiling, _ := strconv.ParseInt(string(row[0]), 10, 64); ceiling >= max(above, 1) { // it is never null
+		if number(row[0]) >= max(above, 1) {
 			s.recordToken(above)
-			return strconv.ParseInt(string(row[1]), 10, 64)
+			return number(row[1]), nil
 		}
 		if _, err := s.reserveTokens(ctx, conn); err != nil {
 			return 0, err

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -37,20 +36,20 @@ func TestReadersAndPermits(t *testing.T) {
 			for _, locker := range lockers {
 				tries = append(tries, start(t.Context(), locker.Semaphore("job", 1+round%3).TryLock))
 			}
-			if held := releaseWinners(t, tries, distlock.ErrLocked.Error()); held != 1+round%3 {
+			if held := releaseWinners(t, tries); held != 1+round%3 {
 				t.Fatalf("%d hold %d permits", held, 1+round%3)
 			}
 		}
 	})
 
-	t.Run("OneOfThoseWhoDisagreeAtOnceWins", func(t *testing.T) {
+	t.Run("PermitsWithDifferentNumbersHoldTogether", func(t *testing.T) {
 		lockers := ofEachKind(t)
 		for range 10 {
 			var calls []<-chan locktest.Outcome
-			for i, locker := range lockers {
+			for i, locker := range append(lockers, lockers[0]) { // the first has two numbers on one connection
 				calls = append(calls, start(locktest.Within(t, locktest.Timeout), locker.Semaphore("job", 5+i).Lock))
 			}
-			if held := releaseWinners(t, calls, "same number"); held != 1 {
+			if held := releaseWinners(t, calls); held != len(calls) {
 				t.Fatalf("%d hold", held)
 			}
 			shows(t, admin, unmarked, "0")
@@ -134,13 +133,13 @@ func TestReadersAndPermits(t *testing.T) {
 }
 
 // releaseWinners counts the calls that got a lease. The errors of the others must mention refusal.
-func releaseWinners(t *testing.T, calls []<-chan locktest.Outcome, refusal string) int {
+func releaseWinners(t *testing.T, calls []<-chan locktest.Outcome) int {
 	t.Helper()
 	var leases []*distlock.Lease
 	for _, call := range calls {
 		if got := <-call; got.Err == nil {
 			leases = append(leases, got.Lease)
-		} else if !strings.Contains(got.Err.Error(), refusal) {
+		} else if !errors.Is(got.Err, distlock.ErrLocked) {
 			t.Fatal(got.Err)
 		}
 	}

@@ -79,11 +79,18 @@ func (s *store) setUp(ctx context.Context, conn *pgx.Conn) (err error) {
 	if err := conn.QueryRow(ctx, readSetUp).Scan(&table, &found.compression); err != nil {
 		return err
 	}
-	if found.ceilingWriter, err = s.reserveTokens(ctx, conn); err == nil {
-		s.leasesTable.Store(table)
-		data[setUpKey] = found
+	if found.ceilingWriter, err = s.reserveTokens(ctx, conn); err != nil {
+		return err
 	}
-	return err
+	if !server.pooled {
+		if err := conn.PgConn().Exec(ctx, `DEALLOCATE ALL;`+wholeSQL).Close(); err != nil { // an earlier attempt may have failed halfway
+			return err
+		}
+	}
+	s.leasesTable.Store(table)
+	s.ceiling.Store(&checkedCeiling{server, found.ceilingWriter})
+	data[setUpKey] = found
+	return nil
 }
 
 // runExclusively runs a script in a transaction, while no other connection sets up the database or raises

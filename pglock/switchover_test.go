@@ -100,7 +100,7 @@ func TestSwitchoverBehindOneName(t *testing.T) {
 			held := locktest.Lock(t, locker, "old")
 			locktest.Lock(t, fresh, "new")
 			move()
-			exec(t, admin, "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE query LIKE 'CALL distlock%'") // so that it connects again
+			exec(t, admin, "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE query ~ '^CALL distlock|EXECUTE distlock' AND pid <> pg_backend_pid()") // so that it connects again
 			locktest.Refused(t, locker, "new")
 			locktest.Lost(t, held, locktest.Timeout)
 		})

@@ -9,8 +9,8 @@ import (
 	"github.com/distlock/distlock/driver"
 )
 
-// sequenceDelay is how long a hold lasts before a renewal adds its sequence to the
-// record for inspection. The sequence is not known when the grant is written.
+// sequenceDelay is how long an exclusive hold lasts before a renewal adds its sequence and the
+// time of its grant to the record, for inspection. They are not known when the entry is written.
 const sequenceDelay = 250 * time.Millisecond
 
 // A Claim is what [Driver.NewClaim] returns. Its holder may need another lock as well.
@@ -19,8 +19,8 @@ type Claim interface {
 	// TryTurn is Try, and also returns [Record.Contested]. It may be called again after it has reported
 	// a hold. blocked marks the entry as one that waits for the other lock, and so is not a holder.
 	TryTurn(ctx context.Context, wait, blocked bool) (status driver.Status, contested bool, err error)
-	// Entry returns the record's key, and the start of the claim's line in it.
-	Entry() (key, match string)
+	// Key returns the key of the record.
+	Key() string
 }
 
 // A claim is one request for a lock, and one entry in its record.
@@ -55,14 +55,15 @@ type claim struct {
 	pace  pace
 	offer Notice
 
-	granted  bool
-	sequence int64
+	granted   bool
+	grantedAt time.Time
+	sequence  int64
 	// handedUntil is 0 unless the hold came with a notice. It is then the store's time at which a renewal first
 	// found it at the front. Replies can overtake each other, so one from before that time may still arrive.
 	handedUntil int64
 }
 
-func (c *claim) Entry() (key, match string) { return c.key, Change{Entry: Entry{ID: c.id}}.Match() }
+func (c *claim) Key() string { return c.key }
 
 func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	status, _, err := c.TryTurn(ctx, wait, false)
@@ -117,11 +118,12 @@ func (c *claim) tryWithoutRequestLocked(wait bool) (_ driver.Status, answered bo
 
 func (c *claim) holdLocked(sequence int64) driver.Status {
 	c.waits, c.granted = false, true
-	if c.mode.Shared {
-		return driver.Status{Held: true, Expires: c.expires, Evidence: c.evidence}
+	status := driver.Status{Held: true, Expires: c.expires, Evidence: c.evidence}
+	if !c.mode.Shared {
+		status.Sequence, status.Recheck = sequence, sequenceDelay
 	}
-	c.sequence = sequence
-	return driver.Status{Held: true, Expires: c.expires, Sequence: sequence, Recheck: sequenceDelay, Evidence: c.evidence}
+	c.sequence, c.grantedAt = status.Sequence, time.Now()
+	return status
 }
 
 func (c *claim) Release(ctx context.Context) error {

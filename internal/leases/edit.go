@@ -4,6 +4,9 @@ import (
 	"slices"
 	"strconv"
 	"time"
+
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/turn"
 )
 
 // An Edit is what one request does to one record. Its times are Unix microseconds on the store's clock.
@@ -69,15 +72,12 @@ type Admission struct {
 
 // Admission returns the change's rule.
 func (c Change) Admission() Admission {
-	const mode, permits = `,"mode":`, `,"permits":`
-	own := permits + strconv.Itoa(c.Mode.Permits) + ","
+	const mode = `,"mode":`
 	switch {
-	case c.Wait && c.Mode.Permits > 0:
-		return Admission{Field: permits, Like: own}
 	case c.Wait:
 		return Admission{}
 	case c.Mode.Permits > 0:
-		return Admission{Field: mode, Like: mode + `"shared"` + own, Limit: c.Mode.Permits}
+		return Admission{Field: mode, Like: mode + `"shared","permits"`, Limit: c.Mode.Permits}
 	case c.Mode.Shared:
 		return Admission{Field: mode, Like: mode + `"shared","since"`}
 	}
@@ -121,7 +121,7 @@ func (e Edit) Apply(value string, now int64) Result {
 			if old := q.entries[place].Deadline; now < old && old < c.Deadline {
 				q.entries[place] = c.Entry
 			}
-		case c.JoinUntil > max(now, q.keepUntil) && (c.Wait || !q.blocks(c.Mode)):
+		case c.JoinUntil > max(now, q.keepUntil) && (c.Wait || q.hasRoomFor(c.Mode)):
 			q.entries = append(q.entries, c.Entry)
 		default:
 			continue
@@ -142,4 +142,9 @@ func (e Edit) Apply(value string, now int64) Result {
 		}
 	}
 	return result
+}
+
+// hasRoomFor is the rule of [Admission]. It lets a permit in behind one that has a lower number and still waits.
+func (q queue) hasRoomFor(mode driver.Mode) bool {
+	return !slices.ContainsFunc(q.entries, func(e Entry) bool { return !turn.Follows(e.Mode, mode, len(q.entries)) })
 }

@@ -50,7 +50,8 @@ func (d *Driver) List(ctx context.Context, prefix string) iter.Seq2[driver.Line,
 				if d.options.Alias != nil {
 					_, field, _ := strings.Cut(record.Value, nameField)
 					field, _, _ = strings.Cut(field, `"`)
-					if line.Name, _ = format.Unescape(field); line.Name == "" || !strings.HasPrefix(line.Name, prefix) {
+					line.Name, _ = format.Unescape(field)
+					if line.Name == "" || !strings.HasPrefix(line.Name, prefix) {
 						continue
 					}
 				}

@@ -89,9 +89,7 @@ func planLocked(steps []*step, deadline int64) *update {
 		case revoke:
 			u.Changes, u.Broken = append(u.Changes, Change{Entry: Entry{ID: c.id}}), append(u.Broken, c.id)
 		case renew:
-			if c.sequence != 0 {
-				own.Metadata = format.WithSequence(c.metadata, c.sequence)
-			}
+			own.Metadata = format.WithHold(c.metadata, c.sequence, c.grantedAt)
 			u.Changes, u.Renews = append(u.Changes, Change{Entry: own}), true
 		case try:
 			if c.blocked {

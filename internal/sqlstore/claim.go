@@ -42,6 +42,7 @@ type claim struct {
 	ticket    tasks.Ticket
 	take      *request // nil unless the claim may have its companion
 	dedicated bool     // the session of take is borrowed
+	early     bool     // take was sent together with the entry
 	release   *request
 
 	held         atomic.Pointer[hold] // for Renew, which may overlap Release
@@ -86,7 +87,8 @@ func (c *claim) Try(ctx context.Context, wait bool) (status driver.Status, err e
 	}
 	c.drop()
 	// A claim that cannot take its companion must not keep the queue waiting.
-	if c.requeues = errors.Is(err, driver.ErrCapacity) || c.failures > 1; c.requeues {
+	c.requeues = errors.Is(err, driver.ErrCapacity) || c.failures > 1
+	if c.requeues {
 		c.failures = 0
 		_ = c.withdraw(ctx) // the next call finishes it
 		return driver.Status{Recheck: LongestPoll}, err
@@ -97,11 +99,11 @@ func (c *claim) Try(ctx context.Context, wait bool) (status driver.Status, err e
 
 func (c *claim) try(ctx context.Context, wait bool) (driver.Status, error) {
 	d, began := c.driver, time.Now()
-	// A waiter asks for both at once. TryLock does not: two of them could each win one, and both give up.
-	if wait && !c.tried && c.lock.Key != "" {
+	// A waiter that expects no queue asks for both at once.
+	// TryLock does not: two of them could each win one, and both give up.
+	if wait && !c.tried && c.lock.Key != "" && !d.store.crowded(c.entry.Key()).Load() {
 		if s := d.sessions.open(); s != nil && c.reserve(false) == nil {
-			record, match := c.entry.Entry()
-			c.take = s.submit(&request{Attempt: Attempt{Lock: c.lock, Record: record, Match: match}})
+			c.take, c.early = s.stage(&request{Attempt: Attempt{Lock: c.lock}}), true
 		}
 	}
 	c.tried = true
@@ -130,7 +132,7 @@ func (c *claim) try(ctx context.Context, wait bool) (driver.Status, error) {
 			return driver.Status{Recheck: max(failure.Backoff(c.polls, LongestPoll)-time.Since(began), time.Millisecond)}, nil
 		case !free || c.blocked:
 			c.blocked, unblocked = !free, free
-		case c.take != nil && !c.lock.Shared && status.Sequence < c.take.latest && !redrawn:
+		case c.take != nil && !c.lock.Shared && status.Sequence < c.take.answer.Latest && !redrawn:
 			redrawn = true // the companion's last holder may have that number
 		default:
 			return c.grant(status), nil
@@ -141,8 +143,8 @@ func (c *claim) try(ctx context.Context, wait bool) (driver.Status, error) {
 // takeCompanion reports whether the claim has its companion. verify asks for proof that one which it took earlier still stands.
 func (c *claim) takeCompanion(ctx context.Context, wait, verify bool) (bool, error) {
 	d := c.driver
-	if take := c.take; take != nil && take.await(ctx) == nil && take.taken() {
-		if verify || take.Record != "" && take.session != d.sessions.open() {
+	if take := c.take; take != nil && take.await(ctx) == nil && take.taken {
+		if verify || c.early && take.session != d.sessions.open() {
 			return true, take.session.submit(&request{}).await(ctx)
 		}
 		return true, nil
@@ -162,7 +164,7 @@ func (c *claim) takeCompanion(ctx context.Context, wait, verify bool) (bool, err
 		attempt.Wait = min(d.config.Timeout/3, d.config.TTL/6)
 	}
 	c.take, c.dedicated = s.submit(&request{Attempt: attempt}), dedicated
-	if err := c.take.await(ctx); err != nil || !c.take.taken() {
+	if err := c.take.await(ctx); err != nil || !c.take.taken {
 		c.drop()
 		return false, err
 	}
@@ -192,14 +194,19 @@ func (c *claim) grant(status driver.Status) driver.Status {
 
 // drop undoes the claim's attempt on its companion. The session keeps the order, so nobody has to wait for that.
 func (c *claim) drop() {
-	if c.take == nil {
-		return
+	if c.take != nil {
+		defer c.take.session.flush()
+		c.stageDrop()
 	}
-	c.release = c.take.session.submit(&request{Attempt: Attempt{Lock: c.lock}, undoes: c.take})
+}
+
+func (c *claim) stageDrop() {
+	c.release = c.take.session.stage(&request{Attempt: Attempt{Lock: c.lock}, undoes: c.take})
 	if c.dedicated {
+		c.take.session.flush()
 		c.driver.sessions.put(c.take.session)
 	}
-	c.take, c.dedicated = nil, false
+	c.take, c.dedicated, c.early = nil, false, false
 }
 
 func (c *claim) withdraw(ctx context.Context) error {
@@ -218,7 +225,10 @@ func (c *claim) Release(ctx context.Context) error {
 	if c.stopWatching != nil {
 		c.stopWatching()
 	}
-	c.drop()
+	if c.take != nil {
+		defer c.take.session.flush()
+		c.stageDrop()
+	}
 	c.driver.holders.Leave(&c.ticket)
 	err := c.withdraw(ctx)
 	switch held := c.held.Load(); {

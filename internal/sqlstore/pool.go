@@ -43,7 +43,8 @@ func (p *sessionPool) get(wantsDedicated bool) (_ *session, dedicated bool) {
 		return p.multiplexed, false
 	}
 	p.borrowed++
-	if p.idle = slices.DeleteFunc(p.idle, unusable); len(p.idle) == 0 {
+	p.idle = slices.DeleteFunc(p.idle, unusable)
+	if len(p.idle) == 0 {
 		return d.newSession(false), true
 	}
 	last := p.idle[len(p.idle)-1]

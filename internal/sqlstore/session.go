@@ -1,27 +1,32 @@
 package sqlstore
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"strings"
 	"sync"
 	"time"
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/leases"
+	"github.com/distlock/distlock/internal/turn"
 )
 
-// scriptLimit is the size at which a message is full. MySQL may accept no more than 64 KiB.
-const scriptLimit = 32 << 10
+const (
+	// scriptLimit is the most requests in one message. MySQL may accept no more than 64 KiB.
+	scriptLimit = 64
+	// watchDelay is how long a session is idle before it watches its connection. Interrupting that is slow.
+	watchDelay = 2 * time.Millisecond
+)
 
 var errClosed = fmt.Errorf("%w: the connection is closed", driver.ErrUnavailable)
 
 // A Conn is a connection that the server ends when it has been silent for a TTL, and no sooner.
 type Conn interface {
-	// Query returns the numbers that the statements yield, up to the first that fails. harmless
-	// reports that this statement has taken no lock, and that the connection keeps the others.
-	Query(ctx context.Context, script string) (numbers []int64, harmless bool, err error)
+	// Exchange makes one round trip. An error means that the connection is of no further use.
+	Exchange(ctx context.Context, message Message) (Answer, error)
 	// Watch returns nil when ctx ends, or the cause if the connection ends first.
 	Watch(ctx context.Context) error
 	Close()
@@ -40,27 +45,48 @@ type Attempt struct {
 	Joins bool
 	// Wait, unless it is 0, is how long the statement may block.
 	Wait time.Duration
-	// Record, if set, limits the attempt to a record that has no entries, or whose first starts with Match.
-	Record, Match string
 }
 
-// A request takes a lock, or undoes an earlier request. With neither, it shows that the connection still stands.
+// A Message is carried out in the order of its fields. If it is empty, it shows that the connection still stands.
+type Message struct {
+	// Releases may have locks that are not held. In row mode a release also follows an attempt that found the lock busy.
+	Releases []Lock
+	Attempts []Attempt
+	// Edits is nil unless [Server.EditsWithCompanions] has allowed it.
+	Edits *WholeEdits
+}
+
+// An Answer says what became of a message.
+type Answer struct {
+	// Taken has the result of each attempt. It is empty if all have failed.
+	Taken []bool
+	// Latest is the database's latest sequence, read after the locks were taken.
+	Latest int64
+	// Edited and EditErr are the results of [Server.EditWhole].
+	Edited  leases.Reply
+	EditErr error
+	// Refusal has stopped the message halfway and undone its edits. The connection still has its other locks.
+	Refusal error
+}
+
+// A request takes a lock, undoes an earlier request, or carries edits.
+// With none of these, it shows that the connection still stands.
 type request struct {
 	Attempt
 	undoes  *request
+	edits   *WholeEdits
 	session *session
 
-	done chan struct{} // the fields below are set before it is closed
-	sent time.Time
-	// latest is as in [Server.Take].
-	latest int64
+	done   chan struct{} // the fields below are set before it is closed
+	sent   time.Time
+	taken  bool
+	answer *Answer // to its message
 	err    error
 }
 
-func (r *request) taken() bool { return r.err == nil && r.latest >= 0 }
-
 // await returns an answer that has come, even if ctx or the connection has ended since.
 func (r *request) await(ctx context.Context) error {
+	r.session.flush()
 	select {
 	case <-r.done:
 	case <-r.session.life.Done():
@@ -110,7 +136,8 @@ func (d *Driver) newSession(multiplexed bool) *session {
 	d.tasks.Go(func() {
 		ctx, cancel := context.WithTimeout(s.life, max(d.config.Timeout, 3*time.Second))
 		conn, err := d.Server.Connect(ctx, multiplexed)
-		if cancel(); err == nil {
+		cancel()
+		if err == nil {
 			defer conn.Close()
 		}
 		for err == nil {
@@ -140,13 +167,25 @@ func (s *session) state() (connected, usable bool) {
 }
 
 func (s *session) submit(r *request) *request {
+	defer s.flush()
+	return s.stage(r)
+}
+
+// stage lets a request wait for the next flush, so that it can share a message with an edit.
+func (s *session) stage(r *request) *request {
 	r.session, r.done = s, make(chan struct{})
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.queue = append(s.queue, r); s.interrupt != nil {
+	s.queue = append(s.queue, r)
+	return r
+}
+
+func (s *session) flush() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.interrupt != nil && len(s.queue) > 0 {
 		s.interrupt()
 	}
-	return r
 }
 
 // serve sends the waiting requests. If there are none, it watches for the end of the
@@ -159,7 +198,12 @@ func (s *session) serve(conn Conn) (err error) {
 	s.queue, s.interrupt, s.busySince = nil, cancel, time.Time{}
 	s.mu.Unlock()
 	if len(queue) == 0 {
-		if err = conn.Watch(idle); err == nil && errors.Is(idle.Err(), context.DeadlineExceeded) && len(s.locks) == 0 {
+		select {
+		case <-idle.Done():
+		case <-time.After(watchDelay):
+			err = conn.Watch(idle)
+		}
+		if err == nil && errors.Is(idle.Err(), context.DeadlineExceeded) && len(s.locks) == 0 {
 			return errClosed
 		}
 	}
@@ -169,30 +213,55 @@ func (s *session) serve(conn Conn) (err error) {
 	return failure.Join(err, s.life.Err())
 }
 
-// send makes one round trip, and returns the requests that are left. A message has one request for a lock at most.
+// send makes one round trip, and returns the requests that are left.
+// A message has one request for a lock at most, and ends after a request with edits.
 func (s *session) send(conn Conn, queue []*request) ([]*request, error) {
 	var (
-		script strings.Builder
-		asked  []*request
-		keys   = map[string]bool{}
-		config = &s.driver.config
+		message       Message
+		takes, others []*request
+		keys          = map[string]bool{}
 	)
-	timeout, staying := config.Timeout, len(s.locks)
-	for ; len(queue) > 0 && !keys[queue[0].Key] && script.Len() < scriptLimit; queue = queue[1:] {
+	for ; len(queue) > 0 && !keys[queue[0].Key] && len(keys) < scriptLimit && message.Edits == nil; queue = queue[1:] {
 		r := queue[0]
-		statements := s.statements(r)
-		if statements == "" {
-			s.finish(r, -1)
+		held := s.locks[r.Key]
+		r.sent = time.Now()
+		switch {
+		case r.Key == "":
+			others, message.Edits = append(others, r), r.edits
 			continue
-		} else if r.undoes != nil {
-			staying--
+		case r.undoes != nil && (s.driver.settings.Rows || r.undoes.taken && held.holders == 1):
+			others, message.Releases = append(others, r), append(message.Releases, r.Lock)
+		case r.undoes != nil, held.holders > 0 && !turn.Shares(held.mode, r.Mode):
+			s.finish(r)
+			continue
+		default:
+			r.Joins = held.holders > 0
+			takes, message.Attempts = append(takes, r), append(message.Attempts, r.Attempt)
 		}
-		script.WriteString(statements)
-		asked, keys[r.Key], r.sent = append(asked, r), r.Key != "", time.Now()
+		keys[r.Key] = true
 	}
-	if len(asked) == 0 {
+	if len(takes)+len(others) == 0 {
 		return queue, nil
-	} else if staying > 0 { // their holders can outlast a longer silence
+	}
+	answer, err := s.exchange(conn, message)
+	if err != nil {
+		return nil, err
+	}
+	for i, r := range takes {
+		r.taken, r.err = i < len(answer.Taken) && answer.Taken[i], answer.Refusal
+	}
+	for _, r := range append(takes, others...) {
+		r.answer = &answer
+		s.finish(r)
+	}
+	return queue, nil
+}
+
+// exchange makes sure that a refusal leaves none of the locks that the message has asked for.
+func (s *session) exchange(conn Conn, message Message) (Answer, error) {
+	config := &s.driver.config
+	timeout := config.Timeout
+	if len(s.locks) > len(message.Releases) { // their holders can outlast a longer silence
 		timeout = max(timeout, config.TTL)
 	}
 	s.mu.Lock()
@@ -200,43 +269,33 @@ func (s *session) send(conn Conn, queue []*request) ([]*request, error) {
 	s.mu.Unlock()
 	ctx, cancel := context.WithTimeout(s.life, timeout)
 	defer cancel()
-	numbers, harmless, err := conn.Query(ctx, script.String())
-	if harmless && len(numbers) < len(asked) && asked[len(numbers)].undoes == nil {
-		asked[len(numbers)].err, numbers, err = err, append(numbers, -1), nil
+	answer, err := conn.Exchange(ctx, message)
+	if answer.Refusal == nil {
+		return answer, err
 	}
-	if err != nil {
-		return nil, err
-	}
-	for i, number := range numbers {
-		s.finish(asked[i], number)
-	}
-	return append(asked[len(numbers):], queue...), nil
-}
-
-// statements returns "" if the request needs nothing from the server.
-func (s *session) statements(r *request) string {
-	d, held := s.driver, s.locks[r.Key]
-	switch {
-	case r.Key == "":
-		return "SELECT 0;"
-	case r.undoes != nil && (d.settings.Rows || r.undoes.taken() && held.holders == 1):
-		return d.Server.Release(r.Lock)
-	case r.undoes != nil, held.holders > 0 && (!r.Shared || held.mode != r.Mode):
-		return ""
-	}
-	attempt := r.Attempt
-	attempt.Joins = held.holders > 0
-	return d.Server.Take(attempt)
-}
-
-func (s *session) finish(r *request, number int64) {
-	holders := s.locks[r.Key].holders
-	if r.latest = number; r.undoes == nil && r.Key != "" && r.taken() {
-		s.locks[r.Key] = sharedLock{r.Mode, holders + 1}
-	} else if r.undoes != nil && r.undoes.taken() {
-		if s.locks[r.Key] = (sharedLock{r.Mode, holders - 1}); holders == 1 {
-			delete(s.locks, r.Key)
+	undo := Message{Releases: message.Releases}
+	for _, a := range message.Attempts {
+		if !a.Joins {
+			undo.Releases = append(undo.Releases, a.Lock)
 		}
+	}
+	undone, err := conn.Exchange(ctx, undo)
+	if err = cmp.Or(err, undone.Refusal); err != nil || message.Edits == nil {
+		return answer, err
+	}
+	return s.exchange(conn, Message{Attempts: message.Attempts}) // the edits may be to blame
+}
+
+func (s *session) finish(r *request) {
+	holders := s.locks[r.Key].holders
+	switch {
+	case r.taken:
+		s.locks[r.Key] = sharedLock{r.Mode, holders + 1}
+	case r.undoes == nil || !r.undoes.taken:
+	case holders > 1:
+		s.locks[r.Key] = sharedLock{r.Mode, holders - 1}
+	default:
+		delete(s.locks, r.Key)
 	}
 	close(r.done)
 }

@@ -11,6 +11,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/maphash"
 	"iter"
 	"slices"
 	"strings"
@@ -30,6 +31,11 @@ const SetupTimeout = 10 * time.Second
 type Server interface {
 	leases.Store
 	driver.Results
+	// EditWhole creates and deletes records, and leaves out those that are not as expected or are locked.
+	// The reply has the keys of the rest, with a Sequence. It may fail with [errors.ErrUnsupported].
+	EditWhole(ctx context.Context, edits *WholeEdits) (leases.Reply, error)
+	// EditsWithCompanions reports whether the multiplexed connection can do that instead, just now.
+	EditsWithCompanions() bool
 	// These two are those of [driver.Markers].
 	Swap(ctx context.Context, shard, old, next string) (driver.Evidence, error)
 	Continues(earlier, later string) bool
@@ -40,11 +46,6 @@ type Server interface {
 	Key(request driver.Request) (string, error)
 	// Connect makes a connection for companion locks. It is the multiplexed one, or a dedicated one.
 	Connect(ctx context.Context, multiplexed bool) (Conn, error)
-	// Take returns statements that yield one number. It is negative if the lock is busy.
-	// Otherwise it is the database's latest sequence, read after the lock was taken.
-	Take(Attempt) string
-	// Release returns statements that yield one number. In row mode they also follow a Take that found the lock busy.
-	Release(Lock) string
 	// Foreign returns by key the clients that hold or await these locks, and have no entry.
 	// A client's ID says how an operator can end its hold.
 	Foreign(ctx context.Context, keys []string) (map[string][]driver.Claimant, error)
@@ -93,6 +94,7 @@ type Driver struct {
 	// Check, unless it is nil, fails during a grace period.
 	Check func(context.Context, driver.Evidence) error
 
+	store    *uncontended
 	settings Settings
 	config   driver.Config
 
@@ -112,11 +114,13 @@ type Driver struct {
 func New(
 	ctx context.Context, server Server, pooled int, settings Settings, config driver.Config, options leases.Options,
 ) (driver.Driver, error) {
-	records, err := leases.New(ctx, server, config, options)
+	d := &Driver{Server: server, settings: settings, config: config, results: make(chan struct{}, max(pooled-1, 1))}
+	d.store = &uncontended{Server: server, sessions: &d.sessions, seed: maphash.MakeSeed()}
+	records, err := leases.New(ctx, d.store, config, options)
 	if err != nil {
 		return nil, err
 	}
-	d := &Driver{Records: records.(*leases.Driver), Server: server, settings: settings, config: config, results: make(chan struct{}, max(pooled-1, 1))}
+	d.Records = records.(*leases.Driver)
 	d.life, d.end = context.WithCancel(context.Background())
 	d.sessions.driver, d.holders.Limit = d, settings.MaxLocks
 	if settings.Rows {
@@ -153,7 +157,8 @@ func (d *Driver) Renew(ctx context.Context, claims []driver.Claim) []driver.Rene
 	sent := map[*session]*request{}
 	for i, c := range claims {
 		held := c.(*claim).held.Load()
-		if entries[i] = held.entry; held.session != nil && sent[held.session] == nil {
+		entries[i] = held.entry
+		if held.session != nil && sent[held.session] == nil {
 			sent[held.session] = held.session.submit(&request{})
 		}
 		pings[i] = sent[held.session]
@@ -161,7 +166,8 @@ func (d *Driver) Renew(ctx context.Context, claims []driver.Claim) []driver.Rene
 	renewals := d.Records.Renew(ctx, entries)
 	for i, ping := range pings {
 		if renewal := &renewals[i]; ping != nil && renewal.Err == nil {
-			if renewal.Err = ping.await(ctx); renewal.Err == nil {
+			renewal.Err = ping.await(ctx)
+			if renewal.Err == nil {
 				renewal.Expires = ping.limit(renewal.Expires)
 			}
 		}

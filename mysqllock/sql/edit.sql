@@ -9,7 +9,7 @@
 
 -- part: begin
 SET ${requirePrimary}, autocommit = 0, wait_timeout = 1,
-	@began = ${now}, @found = '', @draws = 0, @distlock_sequence = 0, ${absent};
+	@began = ${now}, @found = '', @draws = 0, ${absent};
 -- part: absent
 @exists = 0, @keep = 0, @old = NULL, @new = _binary '${header}0'
 -- Lone edits queue on a named lock, which MySQL times in whole seconds. In a long queue for the row
@@ -71,4 +71,4 @@ ROLLBACK; ${end}
 SET @left = RELEASE_LOCK(${queue}), autocommit = 1, ${idleTimeout}
 -- part: commit
 ${end};
-SELECT @began, ${now}, @distlock_sequence, @found, ${evidence}
+SELECT @began, ${now}, IF(@draws, LAST_INSERT_ID(), 0), @found, ${evidence}

@@ -126,11 +126,13 @@ BEGIN
 				earlier := holders;
 				holders := '{}';
 				FOREACH entry IN ARRAY (string_to_array(encode(state, 'escape'), chr(10)))[2:] LOOP
+					plain := split_part(entry, ' ', 3);
 					IF holders = '{}' THEN
-						mode := split_part(entry, ' ', 3);
-						size := CASE WHEN mode <> 's' THEN coalesce(substring(mode FROM '^s([0-9]+)$')::int, 1) END;
+						mode := plain;
+					ELSE
+						EXIT WHEN NOT (mode = 's' AND plain = 's' OR mode ~ '^s[0-9]+$'
+							AND cardinality(holders) < coalesce(substring(plain FROM '^s([0-9]+)$')::int, 0));
 					END IF;
-					EXIT WHEN split_part(entry, ' ', 3) <> mode OR cardinality(holders) = size;
 					holders := holders || split_part(entry, ' ', 1);
 				END LOOP;
 			END LOOP;

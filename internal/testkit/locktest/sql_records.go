@@ -73,6 +73,7 @@ func SQLRecords(t *testing.T, url string, admin *sql.DB, keyColumn string) {
 		}
 	})
 	t.Run("ServerEditsAsDefined", func(t *testing.T) { editsAsDefined(t, Open(t, url)) })
+	t.Run("WholeEditsLeaveOtherRecordsAlone", func(t *testing.T) { editsWholeRecords(t, Open(t, url)) })
 	t.Run("LockedRowsCostOnlyTheirNames", func(t *testing.T) {
 		const ttl = 3 * time.Second
 		holder, other := Open(t, url, distlock.WithTTL(ttl)), Open(t, url, distlock.WithTTL(ttl))

@@ -45,7 +45,7 @@ func describePostgres(port int, primaryPort, key string, settings ...string) des
 			return shell(postgresScript, arguments...)
 		},
 		ready: func(address string) error {
-			ctx, cancel := context.WithTimeout(context.Background(), 2*time.Second)
+			ctx, cancel := context.WithTimeout(context.Background(), 15*time.Second) // a busy machine is slow to start a backend
 			defer cancel()
 			conn, err := pgx.Connect(ctx, PostgresURL(address))
 			if err != nil {
