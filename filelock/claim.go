@@ -7,6 +7,8 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/gofrs/flock"
@@ -23,6 +25,10 @@ const (
 	pausePerWaiter = 500 * time.Microsecond
 )
 
+// waitFiles counts the metadata files that the waiters of all Lockers keep open. They may have half of
+// the process's descriptors. Otherwise they could take every one, and leave none for a grant.
+var waitFiles atomic.Int64
+
 // A claim holds the lock while it has a flock on the file that is currently at its path. The
 // last holder removes that file, so that unused names take no space, and Break removes it too.
 // Grants and removals run under the directory mutex, so no new hold can begin between the
@@ -35,7 +41,7 @@ type claim struct {
 	// metadataFile is nil until the claim waits or holds. The lock of a result never has one.
 	metadataFile *flock.Flock
 	published    bool          // the claim may have created the directory of its metadata
-	budgeted     bool          // the claim is counted in waitFiles
+	budgeted     bool          // metadataFile is counted in waitFiles
 	pause        time.Duration // positive while the claim is counted in store.waiters
 
 	tried bool
@@ -139,14 +145,12 @@ func (c *claim) grantLocked() (driver.Status, error) {
 	if err != nil {
 		return driver.Status{}, dirError(err)
 	}
-	text := c.metadata
 	if !c.request.Shared {
 		if status.Sequence, err = c.store.counter.next(); err != nil {
 			return driver.Status{}, err
 		}
-		text = format.WithSequence(text, status.Sequence)
 	}
-	return status, c.publish(holdKind(locked), text)
+	return status, c.publish(holdKind(locked), format.WithHold(c.metadata, status.Sequence, time.Now()))
 }
 
 // publish replaces the claim's owner metadata.
@@ -160,35 +164,36 @@ func (c *claim) publish(kind, text string) error {
 		return dirError(err)
 	}
 	c.unpublish()
-	c.metadataFile = metadataFile
+	c.metadataFile, c.budgeted = metadataFile, strings.HasPrefix(kind, waiting)
+	if c.budgeted {
+		waitFiles.Add(1)
+	}
 	return nil
 }
 
 func (c *claim) unpublish() {
 	if c.metadataFile != nil {
 		discard(c.metadataFile)
-		c.metadataFile = nil
 	}
+	if c.budgeted {
+		waitFiles.Add(-1)
+	}
+	c.metadataFile, c.budgeted = nil, false
 }
 
-// publishWait shows the claim as a waiter, for as long as a descriptor can be spared.
+// publishWait shows the claim as a waiter, once a descriptor can be spared.
 func (c *claim) publishWait() error {
-	if c.budgeted = waitFiles.keep(c.budgeted); !c.budgeted {
-		c.unpublish()
-	} else if c.metadataFile == nil {
-		return c.publish(waitKind(c.request.Mode), c.metadata)
+	if c.metadataFile != nil || uint64(waitFiles.Load()) >= descriptorLimit()/2 {
+		return nil
 	}
-	return nil
+	return c.publish(waitKind(c.request.Mode), c.metadata)
 }
 
 func (c *claim) stopWaiting() {
-	if c.budgeted {
-		waitFiles.giveBack()
-	}
 	if c.pause > 0 {
 		c.store.waiters.Add(-1)
 	}
-	c.budgeted, c.pause = false, 0
+	c.pause = 0
 }
 
 // verify returns ErrLost unless the locked file is still the one at its path.

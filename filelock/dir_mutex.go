@@ -9,6 +9,7 @@ import (
 	"github.com/gofrs/flock"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // A dirMutex makes a few system calls atomic for all processes that share a directory. It
@@ -16,16 +17,14 @@ import (
 // it. Nothing may poll, flush or wait while it is held.
 type dirMutex struct {
 	path  string
-	local chan struct{} // queues the goroutines of one Locker, so that only one of them polls
+	local tasks.Mutex // queues the goroutines of one Locker, so that only one of them polls
 }
 
 func (m dirMutex) do(ctx context.Context, step func() error) error {
-	select {
-	case m.local <- struct{}{}:
-		defer func() { <-m.local }()
-	case <-ctx.Done():
-		return ctx.Err()
+	if err := m.local.Lock(ctx); err != nil {
+		return err
 	}
+	defer m.local.Unlock()
 	file := newFlock(m.path)
 	if _, err := file.TryLockContext(ctx, 200*time.Microsecond); ctx.Err() != nil && err != nil {
 		return fmt.Errorf("%w: a stopped process may be holding %s: %w", driver.ErrUnavailable, m.path, err)

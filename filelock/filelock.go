@@ -14,12 +14,14 @@ import (
 	"runtime"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/lockurl"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 func init() { distlock.Register("file", open) }
@@ -67,7 +69,7 @@ func open(target driver.URL, config driver.Config) (*driver.Connector, error) {
 	dir = filepath.Join(dir, format.Escape(config.Prefix))
 	s := &store{
 		dir: dir, plainNames: config.Prefix == "", ttl: config.TTL, metadata: format.NewMetadataWriter(config.Owner),
-		mutex: dirMutex{path: filepath.Join(dir, mutexFile), local: make(chan struct{}, 1)}, counter: counter(filepath.Join(dir, counterFile)),
+		mutex: dirMutex{path: filepath.Join(dir, mutexFile), local: tasks.NewMutex()}, counter: counter(filepath.Join(dir, counterFile)),
 	}
 	return &driver.Connector{Guarantees: guarantees, Connect: s.connect}, nil
 }
@@ -113,3 +115,15 @@ func (s *store) Renew(_ context.Context, claims []driver.Claim) []driver.Renewal
 }
 
 func (*store) Close(context.Context) error { return nil }
+
+func outOfDescriptors(err error) bool {
+	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE)
+}
+
+// dirError explains an error of the file system.
+func dirError(err error) error {
+	if outOfDescriptors(err) {
+		return fmt.Errorf("%w: each lock needs two file descriptors, so raise the limit (ulimit -n): %w", driver.ErrCapacity, err)
+	}
+	return fmt.Errorf("the lock directory must exist and be writable for this user: %w", err)
+}

@@ -58,7 +58,7 @@ func TestFormatOfClaims(t *testing.T) {
 	first, reader, writer := open(), open(), open()
 
 	lease := locktest.Lock(t, first, "job")
-	held, lock := metadataFile(hold(), "exclusive", fmt.Sprint(`,"sequence":`, lease.Token()/64)), jobHash+`\.lock=`
+	held, lock := metadataFile(hold(), "exclusive", fmt.Sprint(`,"sequence":`, lease.Token()/64, `,"held":\d{13}`)), jobHash+`\.lock=`
 	hasFiles(t, dir, held, lock)
 	if counter := locktest.Succeeds(os.ReadFile(filepath.Join(dir, ".distlock-sequence")))(t); int64(binary.BigEndian.Uint64(counter)) != lease.Token()/64 {
 		t.Errorf("the counter is %x", counter)
@@ -72,7 +72,7 @@ func TestFormatOfClaims(t *testing.T) {
 	locktest.Must(t, lease.Unlock(t.Context()))
 	locktest.Granted(t, reading, locktest.Timeout)
 	locktest.Start(t.Context(), writer, "job")
-	hasFiles(t, dir, metadataFile(hold(), "shared", ""), metadataFile("wait-x", "exclusive", ""), lock)
+	hasFiles(t, dir, metadataFile(hold(), "shared", `,"held":\d{13}`), metadataFile("wait-x", "exclusive", ""), lock)
 	locktest.Must(t, errors.Join(writer.Close(), reader.Close()))
 	hasFiles(t, dir)
 }
@@ -92,3 +92,5 @@ func TestFormatOfResults(t *testing.T) {
 		t.Errorf("the result is %q", content)
 	}
 }
+
+func TestHeldSince(t *testing.T) { locktest.HeldSinceLeavesOutTheWait(t, "file://"+t.TempDir()) }

@@ -2,7 +2,7 @@ package harness
 
 const (
 	metadataHead = `\{"v":1,"owner":"[^"]+","host":"[^"]*","pid":\d+,"mode":`
-	metadataTail = `,"since":\d{13}\}`
+	metadataTail = `,"since":\d{13}((,"sequence":\d+)?,"held":\d{13})?\}` // a holder adds its grant a little later
 )
 
 // These match the owner metadata that an exclusive claim, a reader and one of three permits leave for operators.
