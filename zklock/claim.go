@@ -15,6 +15,7 @@ import (
 	"github.com/go-zookeeper/zk"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/tasks"
 	"github.com/distlock/distlock/internal/turn"
 )
@@ -33,17 +34,17 @@ type claim struct {
 	store *store
 	// The node is at parent/namePrefix, followed by its number.
 	parent, namePrefix string
-	metadata           []byte
+	metadata           string
 	mode               driver.Mode
 	listener           driver.Listener
 	held               bool
 	ticket             tasks.Ticket
-	gone               atomic.Bool  // a renewal found no node
-	pendingSequence    atomic.Int64 // the sequence of an exclusive hold, until a renewal adds it to the metadata
+	gone               atomic.Bool // a renewal found no node
+	hold               format.Hold
 
-	// busy is a mutex that guards the fields below. The goroutine that holds it may
+	// busy guards the fields below. The goroutine that holds it may
 	// outlive its call. session, node, zxid and sequence no longer change once the claim holds the lock.
-	busy           chan struct{}
+	busy           tasks.Mutex
 	session        *session
 	node           string          // the path of the claim's node, or empty if none is known to exist
 	zxid, sequence int64           // of the grant
@@ -56,15 +57,15 @@ type claim struct {
 
 // serialize runs steps after the steps of any earlier call, which go on when that call's context ends.
 func (c *claim) serialize(ctx context.Context, steps func(*session) error) error {
-	select {
-	case c.busy <- struct{}{}:
-		<-c.busy
-	case <-ctx.Done():
-		return classify(ctx.Err())
+	if err := c.busy.Lock(ctx); err != nil { // This wait keeps goroutines from piling up behind one that hangs.
+		return classify(err)
 	}
+	c.busy.Unlock()
 	return c.store.do(ctx, func(current *session) error {
-		c.busy <- struct{}{}
-		defer func() { <-c.busy }()
+		if err := c.busy.Lock(ctx); err != nil {
+			return err
+		}
+		defer c.busy.Unlock()
 		if err := ctx.Err(); err != nil {
 			return err // A later call, such as Release, may have run already.
 		}
@@ -74,8 +75,9 @@ func (c *claim) serialize(ctx context.Context, steps func(*session) error) error
 
 func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	const overhead = len("/") + digits + 4 // the node's number, and the four bytes that give the path's length
-	if paths := &c.store.paths; !paths.Enter(&c.ticket, len(c.parent)+len(c.namePrefix)+overhead, wait, c.listener) {
-		return driver.Status{}, fmt.Errorf("%w: the paths of this Locker's nodes fill %d bytes; use more Lockers, or raise jute.maxbuffer and max_path_bytes", driver.ErrCapacity, paths.Limit)
+	if !c.store.paths.Enter(&c.ticket, len(c.parent)+len(c.namePrefix)+overhead, wait, c.listener) {
+		return driver.Status{}, fmt.Errorf("%w: the paths of this Locker's nodes fill %d bytes; "+
+			"use more Lockers, or raise jute.maxbuffer and max_path_bytes", driver.ErrCapacity, c.store.paths.Limit)
 	}
 	var status driver.Status
 	err := c.serialize(ctx, func(current *session) (err error) {
@@ -90,8 +92,11 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	if err != nil {
 		return driver.Status{}, err
 	}
-	if c.held = status.Held; !c.mode.Shared {
-		c.pendingSequence.Store(status.Sequence)
+	c.held = status.Held
+	if c.held && c.mode.Shared {
+		c.hold.Grant(0)
+	} else if c.held {
+		c.hold.Grant(status.Sequence)
 	}
 	return status, nil
 }
@@ -226,7 +231,7 @@ func (c *claim) enqueue(current *session) (parent *zk.Stat, err error) {
 // A Multi gives a Stat only for setting a node's data, so the parent must be known to have none.
 func (c *claim) createNode() (string, *zk.Stat, error) {
 	s, known := c.store, c.store.parents.has(c.parent)
-	operations := []any{&zk.CreateRequest{Path: c.parent + "/" + c.namePrefix, Data: c.metadata, Acl: s.acl, Flags: zk.FlagEphemeralSequential}}
+	operations := []any{&zk.CreateRequest{Path: c.parent + "/" + c.namePrefix, Data: []byte(c.metadata), Acl: s.acl, Flags: zk.FlagEphemeralSequential}}
 	if known && s.setsParents.Load() {
 		operations = append(operations, &zk.SetDataRequest{Path: c.parent, Version: -1})
 	}
@@ -284,13 +289,12 @@ func (c *claim) Release(ctx context.Context) (err error) {
 			c.store.removeHolder(c)
 		}
 	}()
-	select {
-	case c.busy <- struct{}{}:
+	if c.busy.TryLock() {
 		untouched := c.node == "" && !c.createUnknown && !c.emptyParent && c.watching == nil
-		if <-c.busy; untouched {
+		c.busy.Unlock()
+		if untouched {
 			return nil // There is nothing to delete, so this works without a connection.
 		}
-	default:
 	}
 	return c.serialize(ctx, c.remove)
 }

@@ -53,9 +53,13 @@ func storesSharersAndResults(t *testing.T, server *testserver.Server) {
 	locktest.StoreOneOfEach(t, locktest.Open(t, "zk://"+server.Address), func() {
 		locktest.Eventually(t, "the sequence is noted", func() bool { return strings.Contains(leaves("/distlock/!once:running")[0], "sequence") })
 		locktest.Matches(t, slices.DeleteFunc(leaves("/distlock"), regexp.MustCompile(`^/distlock/!(marker|tokens) `).MatchString),
-			`/distlock/!once:running/_c_[0-9a-f]{32}-lock-0000000000 `+strings.TrimSuffix(harness.ExclusivePattern, `\}`)+`,"sequence":\d+\}`,
+			`/distlock/!once:running/_c_[0-9a-f]{32}-lock-0000000000 `+harness.ExclusivePattern,
 			`/distlock/!results/91/9146d621f5d4abd2105c65613a09b349ba7ab3a2520a3aecb968bd6d5b5428ea `+harness.SealedPattern,
 			`/distlock/permit/_c_[0-9a-f]{32}-s3\.lock-0000000000 `+harness.PermitPattern,
 			`/distlock/reader/_c_[0-9a-f]{32}-s\.lock-0000000000 `+harness.ReaderPattern)
 	})
+}
+
+func showsHeldSince(t *testing.T, server *testserver.Server) {
+	locktest.HeldSinceLeavesOutTheWait(t, "zk://"+server.Address+"/held")
 }

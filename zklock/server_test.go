@@ -21,6 +21,7 @@ func TestOneServer(t *testing.T) {
 	server := testserver.ZooKeeper(t, "enforceQuota=true")
 	t.Run("StoredFormatOfSharersAndResults", func(t *testing.T) { storesSharersAndResults(t, server) })
 	t.Run("StoredFormat", func(t *testing.T) { storesAHold(t, server) })
+	t.Run("HeldSince", func(t *testing.T) { showsHeldSince(t, server) })
 	t.Run("Addresses", func(t *testing.T) { triesEveryAddressOfAName(t, server) })
 	t.Run("Numbers", func(t *testing.T) { startsItsNumbersAgainSafely(t, server) })
 	t.Run("EmptyPrefix", func(t *testing.T) { takesPathsWithAnEmptyPrefix(t, server) })

@@ -46,8 +46,9 @@ type store struct {
 	noGracePeriod bool
 	// connectAgain opens another store like this one.
 	connectAgain func(context.Context) (driver.Driver, error)
-	raises       tasks.Batcher[*raise]
-	paths        tasks.Quota // counts the bytes of the paths of the Locker's nodes
+	// sharedRaise serves all of a Locker's raises with one write, because separate ones would conflict.
+	sharedRaise func(context.Context, raise) (struct{}, error)
+	paths       tasks.Quota // counts the bytes of the paths of the Locker's nodes
 	// ttl is how long the session can be relied on after a write was sent.
 	ttl time.Duration
 }
@@ -96,7 +97,7 @@ func (s *store) NewClaim(request driver.Request) (driver.Claim, error) {
 func (s *store) newClaim(parent string, request driver.Request) *claim {
 	return &claim{
 		store: s, parent: parent, namePrefix: s.namePrefix(request), mode: request.Mode,
-		metadata: []byte(s.metadata.For(request)), listener: request.Listener, busy: make(chan struct{}, 1),
+		metadata: s.metadata.For(request), listener: request.Listener, busy: tasks.NewMutex(),
 	}
 }
 
@@ -179,21 +180,16 @@ func (s *store) Renew(ctx context.Context, claims []driver.Claim) []driver.Renew
 	return renewals
 }
 
-// watchHolders arms a watch on each node that has none, and first adds the sequence to its owner metadata.
+// watchHolders arms a watch on each node that has none. It first adds the grant to the node's metadata, which fires the watch.
 func (s *store) watchHolders(ctx context.Context, claims []driver.Claim) {
-	unwatched := make(chan *claim, len(claims))
-	for _, stored := range claims {
-		if c := stored.(*claim); !s.watches.isArmed(c.node) {
-			unwatched <- c
-		}
-	}
-	close(unwatched)
+	var taken atomic.Int64
 	var workers sync.WaitGroup
-	for range min(len(unwatched), watchWorkers) {
+	for range min(len(claims), watchWorkers) {
 		workers.Go(func() {
-			for c := <-unwatched; c != nil && ctx.Err() == nil; c = <-unwatched {
-				if sequence := c.pendingSequence.Swap(0); sequence != 0 {
-					_, _ = s.client.Set(c.node, []byte(format.WithSequence(string(c.metadata), sequence)), -1) // Only inspection needs it.
+			for i := taken.Add(1); i <= int64(len(claims)) && ctx.Err() == nil; i = taken.Add(1) {
+				c := claims[i-1].(*claim)
+				if metadata, due := c.hold.Take(c.metadata); due {
+					_, _ = s.client.Set(c.node, []byte(metadata), -1) // Only inspection needs it.
 				}
 				if err := s.watches.add(s.client, c.node, c.listener); err != nil {
 					s.watches.remove(c.node, c.listener)

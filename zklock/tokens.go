@@ -39,10 +39,7 @@ func (s *store) offset() (offset, error) {
 }
 
 // A raise asks for sequences greater than above. zxid is a recent one.
-type raise struct {
-	above, zxid int64
-	err         error
-}
+type raise struct{ above, zxid int64 }
 
 func (s tokens) Raise(ctx context.Context, above int64) (int64, error) {
 	return s.raise(ctx, above, nil)
@@ -75,17 +72,15 @@ func (s tokens) raise(ctx context.Context, above int64, holder *claim) (int64, e
 }
 
 func (s tokens) tryRaise(ctx context.Context, above int64, holder *claim) (highest int64, err error) {
-	r := &raise{above: above}
+	r := raise{above: above}
 	if holder != nil {
 		r.zxid = holder.zxid
 	} else if r.zxid, err = s.currentZxid(); err != nil {
 		return 0, err
 	}
 	if above > 0 {
-		if err := s.raises.Do(ctx, r); err != nil {
+		if _, err := s.sharedRaise(ctx, r); err != nil || holder != nil {
 			return 0, err
-		} else if r.err != nil || holder != nil {
-			return 0, r.err
 		}
 	}
 	latest, err := s.offset()
@@ -111,18 +106,15 @@ func (s *store) currentZxid() (int64, error) {
 	return replies[1].Stat.Mzxid, nil
 }
 
-// sendRaises serves all of a Locker's raises with one write, because separate ones would conflict.
-func (s *store) sendRaises(_ context.Context, raises []*raise) {
+func (s *store) sendRaises(_ context.Context, raises []raise) (struct{}, error) {
 	old, err := s.offset()
 	// It is not enough that the current zxid is high, because a waiter's turn may have come at an earlier one.
-	if err == nil && slices.ContainsFunc(raises, func(r *raise) bool { return old.sequence(0) <= r.above }) {
+	if err == nil && slices.ContainsFunc(raises, func(r raise) bool { return old.sequence(0) <= r.above }) {
 		value := old.value
 		for _, r := range raises {
 			value = max(value, r.above-max(r.zxid, old.zxid)) // The write's own zxid is greater than both.
 		}
 		err = s.offsetNode.replace(old.content, strconv.FormatInt(value, 10))
 	}
-	for _, r := range raises {
-		r.err = err
-	}
+	return struct{}{}, err
 }

@@ -94,7 +94,7 @@ func (ensemble Config) connect(ctx context.Context, root string, config driver.C
 	s.offsetNode, s.graceMarker = watched{store: s, node: s.root + "/!tokens"}, watched{store: s, node: s.root + "/!marker"}
 	s.noGracePeriod = config.NoGracePeriod
 	s.connectAgain = func(ctx context.Context) (driver.Driver, error) { return ensemble.connect(ctx, root, config) }
-	s.raises = tasks.Batcher[*raise]{Send: s.sendRaises, Limit: math.MaxInt, Tasks: &s.tasks}
+	s.sharedRaise = tasks.Shared(s.ctx, &s.tasks, math.MaxInt, config.Timeout, s.sendRaises)
 	if err := s.preflight(ctx, ensemble, config); err != nil {
 		_ = s.Close(ctx)
 		return nil, err
