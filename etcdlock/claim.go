@@ -7,14 +7,13 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/turn"
 )
 
@@ -30,15 +29,13 @@ type claim struct {
 	key        string
 	created    int64 // the revision that created the key, or 0 if the key is not known to exist
 	floor      int64 // a key created at or before this revision is not this claim's
-	sequence   int64
-	evidence   driver.Evidence
 	held       bool
 	mayExist   bool // a put failed, but may have taken effect
 	putInDoubt bool // a put was never answered, and may still arrive at any time
 
 	deleteInDoubt bool         // a delete failed, and may still arrive at any time
 	verifiedAt    atomic.Int64 // the store's count of reconnects when the key's revision was last read
-	recorded      atomic.Bool  // the sequence is in the key's metadata, or on its way there
+	hold          format.Hold
 
 	mu       sync.Mutex // guards the fields below
 	watch    *watch
@@ -68,26 +65,18 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 			c.created, c.putInDoubt, c.mayExist = 0, false, false
 		}
 		c.verifiedAt.Store(s.reconnects.Load())
-		var t *transaction
-		held, err := c.holdsByMirror(ctx)
-		if held {
-			return c.grant(), nil
-		} else if err == nil {
-			t, err = c.enqueueAndList(ctx, enqueue)
-		}
+		t, err := c.enqueueAndList(ctx, enqueue)
 		if leaseIsGone(err) {
 			s.leaser.current.CompareAndSwap(current, nil)
 			// The error has no header. This read shows whether another cluster has answered.
-			_, _ = s.roundTrip(ctx, clientv3.OpTxn(nil, []clientv3.Op{clientv3.OpGet(current.tombstone)}, nil))
+			_, _ = s.roundTrip(ctx, nil, []clientv3.Op{clientv3.OpGet(current.tombstone)}, nil)
 			continue
 		} else if err != nil {
 			return driver.Status{}, s.classify(err)
 		}
-		listed, state := len(t.read(0).Kvs), t.read(1)
-		keys := slices.DeleteFunc(t.read(0).Kvs, isPrefixState)
-		enqueue = enqueue || listed > 0 && len(keys) == 0 // The directory will never be empty.
-		var offset []*mvccpb.KeyValue
-		offset, c.evidence = s.prefixState(t, state.GetKvs())
+		listed := t.replies[len(t.replies)-1].GetResponseRange().Kvs
+		keys := slices.DeleteFunc(listed, isPrefixState)
+		enqueue = enqueue || len(listed) > 0 && len(keys) == 0 // The directory will never be empty.
 		created, ahead := position(keys, c.key)
 		if created != c.created {
 			c.floor, c.created = max(c.floor, c.created), created
@@ -101,59 +90,54 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 			return driver.Status{}, nil
 		case len(blockers) > 0:
 			return driver.Status{Recheck: c.watchAhead(blockers, t.seenAt)}, nil
-		case state == nil:
-			continue // The transaction had no room to read the offset.
-		case c.mode.Shared: // It needs no sequence.
-			c.startMirror(ahead)
-		case len(offset) == 0:
-			c.sequence = c.created
-		default:
-			added, err := s.readOffset(offset)
-			if err != nil {
-				return driver.Status{}, err
-			}
-			c.sequence = t.revision + added
 		}
-		return c.grant(), nil
+		return c.grant(t.state)
 	}
 }
 
-func (c *claim) grant() driver.Status {
+// grant reports the hold of a claim that had its turn when state was read. [tokens] explains the sequence.
+func (c *claim) grant(state prefixState) (driver.Status, error) {
+	status := driver.Status{
+		Held: true, Expires: c.lease.lastConfirmed().Add(c.store.ttl), Recheck: holderWatchDelay, Evidence: state.Evidence,
+	}
+	switch {
+	case c.mode.Shared: // It needs no sequence.
+	case state.damage != nil:
+		return driver.Status{}, state.damage
+	case state.raised:
+		status.Sequence = state.Position
+	default:
+		status.Sequence = c.created
+	}
 	c.held = true
+	c.hold.Grant(status.Sequence)
 	c.stopWatching(false)
-	return driver.Status{Held: true, Sequence: c.sequence, Expires: c.lease.lastConfirmed().Add(c.store.ttl), Recheck: holderWatchDelay, Evidence: c.evidence}
+	return status, nil
 }
 
 // foundRestoredKey reports whether the key is an earlier claim's, which a restore
 // from a snapshot brought back. Its revision would make a token that was used before.
 func (c *claim) foundRestoredKey() bool { return c.created != 0 && c.created <= c.floor }
 
-// enqueueAndList puts the key if it may be missing, lists the directory and reads the offset, in one transaction.
+// enqueueAndList puts the key if it may be missing, and lists the directory, in one transaction.
 // Unless evenIfHeld is set, it puts the key only into an empty directory.
 func (c *claim) enqueueAndList(ctx context.Context, evenIfHeld bool) (*transaction, error) {
 	s := c.store
-	reads := []clientv3.Op{clientv3.OpGet(c.directory, clientv3.WithPrefix(), clientv3.WithKeysOnly()), s.readPrefixState()}
+	list := []clientv3.Op{clientv3.OpGet(c.directory, clientv3.WithPrefix(), clientv3.WithKeysOnly())}
 	if c.created != 0 {
-		t := &transaction{op: clientv3.OpTxn(nil, reads, nil)}
+		t := &transaction{steps: list, readsState: true}
 		return t, s.run(ctx, t)
 	}
-	var conditions []clientv3.Cmp
+	notWithdrawn := clientv3.Compare(clientv3.ModRevision(c.lease.tombstone), "<", s.history.newestRevision()+1)
+	t := &transaction{
+		conditions: []clientv3.Cmp{notWithdrawn},
+		steps:      []clientv3.Op{clientv3.OpPut(c.key, c.metadata, clientv3.WithLease(c.lease.id)), list[0]},
+		instead:    list, putsIn: c.directory, readsState: true,
+	}
 	if !evenIfHeld {
-		conditions = append(conditions, clientv3.Compare(clientv3.CreateRevision(c.directory), "=", 0).WithPrefix())
+		t.conditions = append(t.conditions, clientv3.Compare(clientv3.CreateRevision(c.directory), "=", 0).WithPrefix())
 	}
-	t, err := c.put(ctx, conditions, reads, reads)
-	if errors.Is(err, rpctypes.ErrTooManyOps) { // With --max-txn-ops=2, the last read has to wait for the next transaction.
-		return c.put(ctx, conditions, reads[:1], reads)
-	}
-	return t, err
-}
-
-// put puts the key and runs after, if the conditions hold and the tombstone has not been written meanwhile. Otherwise it runs instead.
-func (c *claim) put(ctx context.Context, conditions []clientv3.Cmp, after, instead []clientv3.Op) (*transaction, error) {
-	conditions = append(conditions, clientv3.Compare(clientv3.ModRevision(c.lease.tombstone), "<", c.store.history.newestRevision()+1))
-	steps := append([]clientv3.Op{clientv3.OpPut(c.key, c.metadata, clientv3.WithLease(c.lease.id))}, after...)
-	t := &transaction{op: clientv3.OpTxn(conditions, steps, instead), putsIn: c.directory}
-	err := c.store.run(ctx, t)
+	err := s.run(ctx, t)
 	if err != nil && !wasRefused(err) {
 		c.mayExist, c.putInDoubt = true, c.putInDoubt || !hitSizeLimit(err)
 	}
@@ -199,80 +183,21 @@ func (c *claim) giveUpKey(ctx context.Context) (wasThere bool, err error) {
 
 // deleteKey also writes the tombstone if a put is in doubt, so that the put cannot bring the key back.
 func (c *claim) deleteKey(ctx context.Context) (wasThere bool, err error) {
-	t := &transaction{op: clientv3.OpDelete(c.key)}
-	if c.putInDoubt {
-		steps := []clientv3.Op{t.op, clientv3.OpPut(c.lease.tombstone, "", clientv3.WithLease(c.lease.id))}
-		t.op, t.putsIn = clientv3.OpTxn([]clientv3.Cmp{c.keyUnchanged()}, steps, steps), c.lease.tombstone
-	} else if c.created == 0 && !c.mayExist {
+	if c.created == 0 && !c.mayExist {
 		return false, nil
 	}
-	err = c.store.run(ctx, t)
-	if c.putInDoubt && errors.Is(err, rpctypes.ErrNoSpace) { // A full etcd allows only the delete, so the sweep does the rest.
-		c.lease.needsTombstone.Store(true)
-		c.lease.sweptAt.Store(-1)
-		t = &transaction{op: clientv3.OpDelete(c.key)}
-		err = c.store.run(ctx, t)
-	}
-	if err != nil {
-		return false, err
-	}
-	return t.reply.GetSucceeded() || t.deleted > 0, nil
-}
-
-// verify returns ErrLost if the nth part of the reply to checkKeys shows that the hold is gone.
-// reconnects is the store's count from before that request was sent.
-func (c *claim) verify(reply *pb.TxnResponse, n int, reconnects int64) error {
-	if !reply.Succeeded {
-		if created, _ := position(reply.Responses[n].GetResponseRange().Kvs, c.key); created != c.created {
-			return driver.ErrLost
+	remove := clientv3.OpDelete(c.key)
+	if c.putInDoubt {
+		steps := []clientv3.Op{remove, clientv3.OpPut(c.lease.tombstone, "", clientv3.WithLease(c.lease.id))}
+		t := &transaction{conditions: []clientv3.Cmp{c.keyUnchanged()}, steps: steps, instead: steps, putsIn: c.lease.tombstone}
+		err := c.store.run(ctx, t)
+		if !errors.Is(err, rpctypes.ErrNoSpace) {
+			return err == nil && t.succeeded, err
 		}
+		c.lease.needsTombstone.Store(true) // A full etcd allows only the delete, so the sweep does the rest.
+		c.lease.sweptAt.Store(-1)
 	}
-	c.verifiedAt.Store(reconnects)
-	c.watchOwnKey(reply.Header.Revision)
-	return nil
-}
-
-// watchAhead watches the keys that block a waiter. It returns the Recheck for the waiter's status.
-func (c *claim) watchAhead(blockers []*mvccpb.KeyValue, seenAt int64) time.Duration {
-	keys := make([]string, len(blockers))
-	for i, kv := range blockers {
-		keys[i] = string(kv.Key)
-	}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	switch {
-	case c.watch == nil:
-	case !slices.Equal(c.watch.keys, keys):
-		c.watch.end()
-	case c.watch.ended.Load():
-		c.watch = nil
-		return failedWatchPause
-	default:
-		return 0
-	}
-	c.watch = startWatch(c, keys, seenAt, func() {})
-	return 0
-}
-
-// watchOwnKey is called at each renewal. If the last watch has ended, a new one starts only at
-// the renewal after this one. Otherwise a watch that keeps failing would cause renewals without pause.
-func (c *claim) watchOwnKey(seenAt int64) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.watch != nil && c.watch.ended.Load() {
-		c.watch = nil
-	} else if watched := &c.store.watchedHolders; c.watch == nil && !c.released && watched.Load() < maxWatchedHolders {
-		watched.Add(1)
-		c.watch = startWatch(c, []string{c.key}, seenAt, func() { watched.Add(-1) })
-	}
-}
-
-// stopWatching ends the watch. If released is set, a renewal in flight starts no new one.
-func (c *claim) stopWatching(released bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.watch != nil {
-		c.watch.end()
-	}
-	c.watch, c.released = nil, released
+	t := &transaction{steps: []clientv3.Op{remove}}
+	err = c.store.run(ctx, t)
+	return err == nil && t.replies[0].GetResponseDeleteRange().Deleted > 0, err
 }

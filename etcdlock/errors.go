@@ -75,7 +75,7 @@ func classify(err error) error {
 	case is(rpctypes.ErrNoSpace):
 		advice = "compact and defragment etcd, and then run etcdctl alarm disarm"
 	case is(rpctypes.ErrTooManyOps):
-		advice = "start etcd with a --max-txn-ops of 2 or more"
+		advice = "start etcd with a --max-txn-ops of 3 or more"
 	case is(rpctypes.ErrRequestTooLarge), exceedsMessageSize(err):
 		advice = "use a shorter name, or raise etcd's --max-request-bytes and the client's message sizes"
 	case hasCode(err, codes.DataLoss):

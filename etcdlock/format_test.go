@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"regexp"
 	"strconv"
-	"strings"
 	"testing"
 
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -25,7 +24,7 @@ func TestStoredFormat(t *testing.T) {
 		`distlock/!offset \d{19}`, `distlock/!offset\.marker \{"epoch":"[0-9a-f]+","count":1,.*\}`)
 	offset := locktest.Succeeds(strconv.ParseInt(string(stored[0].Value), 10, 64))(t)
 	stored = stored[2:]
-	pattern := fmt.Sprintf(`^distlock/orders%%2F42%%20%%C3%%A9/%x-[0-9a-f]{32} %s(,"sequence":\d+)?\}$`, stored[0].Lease, strings.TrimSuffix(harness.ExclusivePattern, `\}`))
+	pattern := fmt.Sprintf(`^distlock/orders%%2F42%%20%%C3%%A9/%x-[0-9a-f]{32} %s$`, stored[0].Lease, harness.ExclusivePattern)
 	if !regexp.MustCompile(pattern).MatchString(string(stored[0].Key)+" "+string(stored[0].Value)) || lease.Token() != (stored[0].CreateRevision+offset)*64 {
 		t.Errorf("token %d from %v", lease.Token(), stored[0])
 	}
@@ -52,4 +51,8 @@ func TestStoredFormatOfSharedClaimsAndResults(t *testing.T) {
 				layout.root+`reader`+claim+`\.s 30s `+harness.ReaderPattern)
 		})
 	}
+}
+
+func TestHeldSince(t *testing.T) {
+	locktest.HeldSinceLeavesOutTheWait(t, "etcd://"+testserver.Etcd(t).Address)
 }

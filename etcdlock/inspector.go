@@ -43,10 +43,10 @@ func (s inspector) Inspect(ctx context.Context, name string) ([]driver.Claimant,
 	turn.MarkHolders(queue)
 	if len(queue) > 0 && !queue[0].Foreign && !queue[0].Shared && queue[0].Sequence == 0 {
 		// After a raise, only the holder knows its sequence, and records it when it renews.
-		offset, err := s.client.Get(ctx, s.offsetKey)
+		state, err := s.readState(ctx)
 		if err != nil {
-			return nil, s.classify(err)
-		} else if offset.Count == 0 {
+			return nil, err
+		} else if !state.raised {
 			queue[0].Sequence = found.Kvs[0].CreateRevision
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -12,14 +13,45 @@ import (
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc"
+
+	"github.com/distlock/distlock/internal/tasks"
 )
+
+// A lease is an etcd lease. When it expires, etcd deletes the keys that are attached to it.
+type lease struct {
+	id clientv3.LeaseID
+	// tombstone is the key that a claim writes when it withdraws an unanswered put. Every put
+	// requires that this key has not changed since the put was sent, so a late put has no effect.
+	tombstone string
+	// needsTombstone means that a full etcd has refused such a write.
+	needsTombstone atomic.Bool
+	// sweptAt is the store's count of reconnects when the lease was last swept for orphaned keys.
+	sweptAt atomic.Int64
+
+	mu        sync.Mutex // guards confirmed
+	confirmed time.Time  // when the newest request that extended the lease was sent
+}
+
+func (l *lease) confirm(sent time.Time) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if sent.After(l.confirmed) {
+		l.confirmed = sent
+	}
+}
+
+func (l *lease) lastConfirmed() time.Time {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.confirmed
+}
 
 // A leaser provides the one etcd lease to which a Locker attaches its keys. Only
 // Try and Renew keep that lease alive, so an idle Locker sends nothing.
 type leaser struct {
 	store      *store
 	current    atomic.Pointer[lease] // nil once etcd has said that the lease is gone
-	refreshing chan struct{}         // full while a Try extends or replaces the lease
+	refreshing tasks.Mutex           // held while a Try extends or replaces the lease
 	// idleStream keeps a stream for the next keep-alive. A client with a password
 	// logs in for every new stream, which costs the server a bcrypt hash.
 	idleStream chan *keepAliveStream
@@ -39,12 +71,10 @@ func (r *leaser) fresh(ctx context.Context) (*lease, error) {
 	if current := r.current.Load(); r.isFresh(current) {
 		return current, nil
 	}
-	select {
-	case r.refreshing <- struct{}{}:
-		defer func() { <-r.refreshing }()
-	case <-ctx.Done():
-		return nil, r.store.classify(ctx.Err())
+	if err := r.refreshing.Lock(ctx); err != nil {
+		return nil, r.store.classify(err)
 	}
+	defer r.refreshing.Unlock()
 	current := r.current.Load()
 	if r.isFresh(current) {
 		return current, nil

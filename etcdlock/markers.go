@@ -2,9 +2,11 @@ package etcdlock
 
 import (
 	"context"
+	"fmt"
 	"strconv"
 	"strings"
 
+	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -22,21 +24,34 @@ func (markers) Shards(context.Context) ([]string, error) { return []string{""}, 
 func (markers) Continues(_, _ string) bool { return false }
 
 func (s markers) Swap(ctx context.Context, _, old, next string) (driver.Evidence, error) {
-	key, read := s.offsetKey+markerSuffix, []clientv3.Op{s.readPrefixState()}
-	t := &transaction{op: clientv3.OpTxn(nil, read, nil)}
-	if next != old {
-		unchanged := clientv3.Compare(clientv3.Value(key), "=", old)
-		if old == "" {
-			unchanged = clientv3.Compare(clientv3.CreateRevision(key), "=", 0)
-		}
-		t.op = clientv3.OpTxn([]clientv3.Cmp{unchanged}, []clientv3.Op{clientv3.OpPut(key, next), read[0]}, read)
+	if next == old {
+		state, err := s.readState(ctx)
+		return state.Evidence, err
 	}
-	sender(s).sendAlone(ctx, t)
-	if t.err != nil {
-		return driver.Evidence{}, s.classify(t.err)
+	key := s.offsetKey + markerSuffix
+	unchanged := clientv3.Compare(clientv3.Value(key), "=", old)
+	if old == "" {
+		unchanged = clientv3.Compare(clientv3.CreateRevision(key), "=", 0)
 	}
-	_, found := s.prefixState(t, t.read(0).Kvs)
-	return found, nil
+	t := &transaction{conditions: []clientv3.Cmp{unchanged}, steps: []clientv3.Op{clientv3.OpPut(key, next)}, readsState: true}
+	s.sendAlone(ctx, t)
+	return t.state.Evidence, s.classify(t.err)
+}
+
+// A prefixState is what the keys of the prefix itself showed at one revision. Position is that revision plus the offset.
+type prefixState struct {
+	driver.Evidence
+	revision int64
+	raised   bool  // there is an offset
+	damage   error // of the offset
+}
+
+func (s *store) readState(ctx context.Context) (prefixState, error) {
+	reply, err := s.roundTrip(ctx, nil, []clientv3.Op{s.readPrefixState()}, nil)
+	if err != nil {
+		return prefixState{}, s.classify(err)
+	}
+	return s.stateIn(reply), nil
 }
 
 // readPrefixState reads the offset, and the marker if there is a grace period.
@@ -47,20 +62,25 @@ func (s *store) readPrefixState() clientv3.Op {
 	return clientv3.OpGet(s.offsetKey, clientv3.WithRange(s.offsetKey+markerSuffix+"\x00"))
 }
 
-// prefixState returns the offset's key, if t's readPrefixState found it, and the evidence.
-func (s *store) prefixState(t *transaction, keys []*mvccpb.KeyValue) (offset []*mvccpb.KeyValue, found driver.Evidence) {
-	found = driver.Evidence{Epoch: strconv.FormatUint(t.cluster, 16), Position: t.revision}
-	for _, kv := range keys {
+// stateIn decodes a reply whose last operation was readPrefixState.
+func (s *store) stateIn(reply *pb.TxnResponse) prefixState {
+	state := prefixState{revision: reply.Header.Revision}
+	state.Epoch, state.Position = strconv.FormatUint(reply.Header.ClusterId, 16), state.revision
+	for _, kv := range reply.Responses[len(reply.Responses)-1].GetResponseRange().Kvs {
 		switch string(kv.Key) {
 		case s.offsetKey:
-			offset = append(offset, kv)
-			added, _ := s.readOffset(offset) // a grant reports a damaged offset
-			found.Position += added
+			state.raised = true
+			if offset, err := strconv.ParseUint(string(kv.Value), 10, 57); err == nil && len(kv.Value) == offsetDigits {
+				state.Position += int64(offset)
+			} else {
+				state.damage = fmt.Errorf("the key %q does not hold an offset of tokens: "+
+					"delete it, and then raise the tokens above the highest that was issued", s.offsetKey)
+			}
 		case s.offsetKey + markerSuffix:
-			found.Marker = string(kv.Value)
+			state.Marker = string(kv.Value)
 		}
 	}
-	return offset, found
+	return state
 }
 
 // isPrefixState reports whether a key under a name is the offset or the marker of a longer prefix. They stay for good, and are no claims.

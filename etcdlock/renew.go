@@ -2,7 +2,7 @@ package etcdlock
 
 import (
 	"context"
-	"sync/atomic"
+	"slices"
 
 	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
@@ -14,19 +14,13 @@ import (
 // listingAdvantage is roughly how many keys etcd lists in the time that it takes to look one up.
 const listingAdvantage = 16
 
-// A renewer provides the store's Renew method.
-type renewer struct {
-	store    *store
-	inFlight atomic.Int32 // calls of Renew
-}
-
 // Renew extends the lease, and then reads each claim's key. The read also proves that there is a
 // quorum. The keep-alive does not, because a leader that has been replaced can still acknowledge it.
-func (r *renewer) Renew(ctx context.Context, claims []driver.Claim) []driver.Renewal {
+func (s *store) Renew(ctx context.Context, claims []driver.Claim) []driver.Renewal {
 	// The client sends requests to its members in turn. While an earlier renewal is
 	// unanswered, each request is sent twice, so that one hung member cannot take both.
-	s, copies := r.store, make([]string, min(r.inFlight.Add(1), 2))
-	defer r.inFlight.Add(-1)
+	copies := make([]string, min(s.renewals.Add(1), 2))
+	defer s.renewals.Add(-1)
 
 	results := make([]driver.Renewal, len(claims))
 	byLease := map[*lease][]int{}
@@ -41,21 +35,23 @@ func (r *renewer) Renew(ctx context.Context, claims []driver.Claim) []driver.Ren
 		expires := l.lastConfirmed().Add(s.ttl)
 		var listed []int
 		if err == nil && len(indexes) > max(batchLimit, s.keys.count()/listingAdvantage) {
-			listed, indexes = r.splitByListing(ctx, l, claims, indexes)
+			listed, indexes = s.splitByListing(ctx, l, claims, indexes)
 		}
 		for size := batchLimit; err == nil && len(indexes) > 0; {
 			chunk, reconnects := indexes[:min(size, len(indexes))], s.reconnects.Load()
-			check := r.checkKeys(claims, chunk)
+			// The keys are read only if one of them has changed.
+			unchanged, reads := make([]clientv3.Cmp, len(chunk)), make([]clientv3.Op, len(chunk))
+			for n, i := range chunk {
+				c := claims[i].(*claim)
+				unchanged[n], reads[n] = c.keyUnchanged(), clientv3.OpGet(c.key, clientv3.WithKeysOnly())
+			}
 			var reply *pb.TxnResponse
 			reply, err = tasks.First(ctx, copies, func(ctx context.Context, _ string) (*pb.TxnResponse, error) {
-				return s.roundTrip(ctx, check)
+				return s.roundTrip(ctx, unchanged, nil, reads)
 			})
 			if len(chunk) > 1 && mayPassInHalves(err) {
 				size, err = len(chunk)/2, nil
 			} else if err == nil {
-				if reply.Succeeded && reply.Responses[0].GetResponseRange().Count > 0 {
-					s.raised.Store(true)
-				}
 				for n, i := range chunk {
 					results[i] = driver.Renewal{Expires: expires, Err: claims[i].(*claim).verify(reply, n, reconnects)}
 				}
@@ -71,16 +67,14 @@ func (r *renewer) Renew(ctx context.Context, claims []driver.Claim) []driver.Ren
 			results[i] = driver.Renewal{Expires: expires, Err: err}
 		}
 	}
-	if s.raised.Load() {
-		s.recordSequences(claims)
-	}
+	s.recordHolds(claims)
 	return results
 }
 
 // splitByListing lists the keys on the lease in one request, and returns the claims that the listing confirms.
 // The rest must be read, because the listing may lag. One claim is always among them, to prove the quorum.
-func (r *renewer) splitByListing(ctx context.Context, l *lease, claims []driver.Claim, indexes []int) (listed, rest []int) {
-	listing, err := r.store.client.TimeToLive(ctx, l.id, clientv3.WithAttachedKeys())
+func (s *store) splitByListing(ctx context.Context, l *lease, claims []driver.Claim, indexes []int) (listed, rest []int) {
+	listing, err := s.client.TimeToLive(ctx, l.id, clientv3.WithAttachedKeys())
 	if err != nil {
 		return nil, indexes
 	}
@@ -90,7 +84,8 @@ func (r *renewer) splitByListing(ctx context.Context, l *lease, claims []driver.
 	}
 	for n, i := range indexes {
 		// The listing shows no revisions. A late put may have created the key again, or a restore may have brought back an older one.
-		if c := claims[i].(*claim); n > 0 && attached[c.key] && !c.putInDoubt && c.verifiedAt.Load() == r.store.reconnects.Load() {
+		c := claims[i].(*claim)
+		if n > 0 && attached[c.key] && !c.putInDoubt && c.verifiedAt.Load() == s.reconnects.Load() {
 			listed = append(listed, i)
 		} else {
 			rest = append(rest, i)
@@ -99,12 +94,42 @@ func (r *renewer) splitByListing(ctx context.Context, l *lease, claims []driver.
 	return listed, rest
 }
 
-// checkKeys returns a transaction that succeeds and reads the offset if all the claims still hold, and otherwise reads each key.
-func (r *renewer) checkKeys(claims []driver.Claim, indexes []int) clientv3.Op {
-	conditions, reads := make([]clientv3.Cmp, len(indexes)), make([]clientv3.Op, len(indexes))
-	for n, i := range indexes {
-		c := claims[i].(*claim)
-		conditions[n], reads[n] = c.keyUnchanged(), clientv3.OpGet(c.key, clientv3.WithKeysOnly())
+// verify returns ErrLost if the nth read of a renewal shows that the hold is gone.
+// reconnects is the store's count from before that request was sent.
+func (c *claim) verify(reply *pb.TxnResponse, n int, reconnects int64) error {
+	if !reply.Succeeded {
+		if created, _ := position(reply.Responses[n].GetResponseRange().Kvs, c.key); created != c.created {
+			return driver.ErrLost
+		}
 	}
-	return clientv3.OpTxn(conditions, []clientv3.Op{clientv3.OpGet(r.store.offsetKey)}, reads)
+	c.verifiedAt.Store(reconnects)
+	c.watchOwnKey(reply.Header.Revision)
+	return nil
+}
+
+// recordHolds adds each grant to its metadata, once. It does so in the background, because a renewal must not wait for writes.
+func (s *store) recordHolds(claims []driver.Claim) {
+	var due []*claim
+	var puts []*transaction
+	for _, held := range claims {
+		c := held.(*claim)
+		if metadata, isDue := c.hold.Take(c.metadata); isDue {
+			put := clientv3.OpPut(c.key, metadata, clientv3.WithLease(c.lease.id))
+			due = append(due, c)
+			puts = append(puts, &transaction{conditions: []clientv3.Cmp{c.keyUnchanged()}, steps: []clientv3.Op{put}, putsIn: c.key})
+		}
+	}
+	if len(due) == 0 {
+		return
+	}
+	s.tasks.Go(func() {
+		for batch := range slices.Chunk(puts, batchLimit) {
+			s.send(context.Background(), batch)
+		}
+		for i, c := range due {
+			if puts[i].err != nil {
+				c.hold.Retry()
+			}
+		}
+	})
 }

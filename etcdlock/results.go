@@ -9,6 +9,7 @@ import (
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // results implements [driver.Results].
@@ -83,3 +84,35 @@ func (s results) replace(ctx context.Context, key string, token int64, write cli
 
 // Sweep has nothing to do: etcd deletes a result when its lease expires.
 func (results) Sweep(context.Context) (time.Duration, error) { return 0, nil }
+
+// ownLeasesPerSecond is how many results get a lease of their own before the rest of that second share one.
+const ownLeasesPerSecond = 8
+
+// resultLeases gives out the leases that results share. etcd expires only about 1,000 leases a
+// second, so a lease for each result of a burst would delay the expiry of dead holders' locks.
+type resultLeases struct {
+	mu     tasks.Mutex // guards the fields below
+	since  time.Time
+	saved  int
+	shared map[int64]clientv3.LeaseID // by the seconds for which a result is kept
+}
+
+// share returns NoLease unless there is a burst. A shared lease serves for one second, and lasts that much longer.
+func (r *resultLeases) share(ctx context.Context, client *clientv3.Client, seconds int64) (clientv3.LeaseID, error) {
+	if err := r.mu.Lock(ctx); err != nil {
+		return clientv3.NoLease, err
+	}
+	defer r.mu.Unlock()
+	if time.Since(r.since) >= time.Second {
+		r.since, r.saved, r.shared = time.Now(), 0, map[int64]clientv3.LeaseID{}
+	}
+	r.saved++
+	if r.saved > ownLeasesPerSecond && r.shared[seconds] == clientv3.NoLease {
+		granted, err := client.Grant(ctx, seconds+1)
+		if err != nil {
+			return clientv3.NoLease, err
+		}
+		r.shared[seconds] = granted.ID
+	}
+	return r.shared[seconds], nil
+}

@@ -5,11 +5,9 @@ import (
 	"errors"
 	"fmt"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
-	pb "go.etcd.io/etcd/api/v3/etcdserverpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
@@ -32,8 +30,6 @@ var guarantees = driver.Guarantees{
 
 // A store is the driver of one Locker.
 type store struct {
-	renewer
-
 	config      driver.Config
 	client      *clientv3.Client
 	closeClient func()
@@ -56,12 +52,11 @@ type store struct {
 	history history
 
 	resultLeases resultLeases
-	mirrors      sync.Map // directory to *mirror
 
 	// reconnects rises whenever the connection may have broken. A restore from a
 	// snapshot may leave no trace in etcd's replies, but it always breaks the connection.
 	reconnects     atomic.Int64
-	raised         atomic.Bool // a read has found the offset
+	renewals       atomic.Int32 // calls of Renew that are running
 	checkingMember atomic.Bool
 	watchStream    atomic.Int64 // identifies the gRPC stream that new watches use
 	watchedHolders atomic.Int32
@@ -78,11 +73,12 @@ func connect(ctx context.Context, client *clientv3.Client, config driver.Config,
 		s.root = strings.TrimSuffix(config.Prefix, "/") + "/"
 		s.reserved = s.root + "!"
 	}
-	s.offsetKey, s.resultLeases.turn = s.reserved+"offset", make(chan struct{}, 1)
+	s.offsetKey, s.resultLeases.mu = s.reserved+"offset", tasks.NewMutex()
 	s.life, s.endLife = context.WithCancel(context.Background())
-	s.renewer = renewer{store: s}
-	s.leaser = leaser{store: s, refreshing: make(chan struct{}, 1), idleStream: make(chan *keepAliveStream, 1)}
-	s.batcher = tasks.Batcher[*transaction]{Send: sender{s}.send, Inline: true, Limit: batchLimit, OvertakeAfter: config.Timeout / 4, Tasks: &s.tasks}
+	s.leaser = leaser{store: s, refreshing: tasks.NewMutex(), idleStream: make(chan *keepAliveStream, 1)}
+	s.batcher = tasks.Batcher[*transaction]{
+		Send: s.send, Inline: true, Limit: batchLimit, OvertakeAfter: config.Timeout / 4, Tasks: &s.tasks,
+	}
 	if err := s.preflight(ctx); err != nil {
 		_ = s.Close(ctx)
 		return nil, err
@@ -104,7 +100,7 @@ func (s *store) preflight(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if _, err := s.roundTrip(ctx, clientv3.OpTxn(nil, []clientv3.Op{clientv3.OpDelete(current.tombstone)}, nil)); err != nil {
+	if _, err := s.roundTrip(ctx, nil, []clientv3.Op{clientv3.OpDelete(current.tombstone)}, nil); err != nil {
 		return fmt.Errorf("%q: %w", current.tombstone, s.classify(err))
 	}
 	return nil
@@ -143,26 +139,6 @@ func (s *store) directory(request driver.Request) (string, error) {
 		return "", fmt.Errorf("%w: keys that start with %q guard results", driver.ErrInvalidName, once)
 	}
 	return request.Name + "/", nil
-}
-
-// run sends t in a batch with the other transactions that are waiting to be sent.
-func (s *store) run(ctx context.Context, t *transaction) error {
-	if err := s.batcher.Do(ctx, t); err != nil {
-		return err
-	}
-	return t.err
-}
-
-// roundTrip sends one etcd transaction, and records the header of its reply.
-func (s *store) roundTrip(ctx context.Context, txn clientv3.Op) (*pb.TxnResponse, error) {
-	known := s.history.newestRevision()
-	response, err := s.client.Do(ctx, txn)
-	if err != nil {
-		return nil, err
-	}
-	reply := (*pb.TxnResponse)(response.Txn())
-	s.history.observe(reply.Header, known)
-	return reply, nil
 }
 
 // classify applies the error table, together with what the store knows about its client.

@@ -20,9 +20,9 @@ import (
 func TestRaiseCoversQueuedClaimsAndSkipsFewNumbers(t *testing.T) {
 	t.Parallel()
 	for name, setup := range map[string]struct{ flag, prefix, offsetKey string }{
-		"prefix":         {"--max-txn-ops=128", "distlock", "distlock/!offset"},
-		"empty prefix":   {"--max-txn-ops=128", "", "distlock-offset"},
-		"two operations": {"--max-txn-ops=2", "distlock", "distlock/!offset"},
+		"prefix":           {"--max-txn-ops=128", "distlock", "distlock/!offset"},
+		"empty prefix":     {"--max-txn-ops=128", "", "distlock-offset"},
+		"three operations": {"--max-txn-ops=3", "distlock", "distlock/!offset"},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"google.golang.org/grpc/metadata"
@@ -72,4 +73,49 @@ func startWatch(c *claim, keys []string, seenAt int64, done func()) *watch {
 		}
 	})
 	return w
+}
+
+// watchAhead watches the keys that block a waiter. It returns the Recheck for the waiter's status.
+func (c *claim) watchAhead(blockers []*mvccpb.KeyValue, seenAt int64) time.Duration {
+	keys := make([]string, len(blockers))
+	for i, kv := range blockers {
+		keys[i] = string(kv.Key)
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	switch {
+	case c.watch == nil:
+	case !slices.Equal(c.watch.keys, keys):
+		c.watch.end()
+	case c.watch.ended.Load():
+		c.watch = nil
+		return failedWatchPause
+	default:
+		return 0
+	}
+	c.watch = startWatch(c, keys, seenAt, func() {})
+	return 0
+}
+
+// watchOwnKey is called at each renewal. If the last watch has ended, a new one starts only at
+// the renewal after this one. Otherwise a watch that keeps failing would cause renewals without pause.
+func (c *claim) watchOwnKey(seenAt int64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.watch != nil && c.watch.ended.Load() {
+		c.watch = nil
+	} else if watched := &c.store.watchedHolders; c.watch == nil && !c.released && watched.Load() < maxWatchedHolders {
+		watched.Add(1)
+		c.watch = startWatch(c, []string{c.key}, seenAt, func() { watched.Add(-1) })
+	}
+}
+
+// stopWatching ends the watch. If released is set, a renewal in flight starts no new one.
+func (c *claim) stopWatching(released bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.watch != nil {
+		c.watch.end()
+	}
+	c.watch, c.released = nil, released
 }
