@@ -37,7 +37,7 @@ var errAudit = errors.New("the audit failed")
 func main() {
 	var worker shop
 	if json.Unmarshal([]byte(os.Getenv(shopVariable)), &worker) == nil {
-		exit(worker.serve(os.Stdin, os.Stdout))
+		exit(worker.serve(os.Args[1:], os.Stdout))
 	}
 	lockURL := flag.String("url", "", "the lock store, such as redis://localhost:6379 (default: files in a temporary directory)")
 	noLock := flag.Bool("no-lock", false, "sell without the lock, to see what it prevents")

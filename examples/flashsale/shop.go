@@ -1,7 +1,6 @@
 package main
 
 import (
-	"bufio"
 	"context"
 	"errors"
 	"fmt"
@@ -94,8 +93,8 @@ func (s shop) check(ctx context.Context) error {
 	return errors.Join(err, locker.Close())
 }
 
-// serve is a worker process. It reads a user from each line, and writes "user result" for each.
-func (s shop) serve(requests io.Reader, replies io.Writer) error {
+// serve is a worker process. It makes an attempt for each user, and writes "user result" for each.
+func (s shop) serve(users []string, replies io.Writer) error {
 	ctx, fail := context.WithCancelCause(context.Background())
 	defer fail(nil)
 	var locker *distlock.Locker
@@ -107,21 +106,16 @@ func (s shop) serve(requests io.Reader, replies io.Writer) error {
 		defer func() { _ = locker.Close() }()
 	}
 	var serving sync.WaitGroup
-	serving.Go(func() {
-		for lines := bufio.NewScanner(requests); lines.Scan(); {
-			user := lines.Text()
-			serving.Go(func() {
-				if err := s.purchase(ctx, locker, user, func(result string) { fmt.Fprintln(replies, user, result) }); err != nil {
-					fail(err)
-				}
-			})
-		}
-	})
-	done := make(chan struct{})
-	go func() { serving.Wait(); close(done) }()
-	select {
-	case <-done:
-	case <-ctx.Done():
+	places := make(chan struct{}, concurrency/processes)
+	for _, user := range users {
+		places <- struct{}{}
+		serving.Go(func() {
+			defer func() { <-places }()
+			if err := s.purchase(ctx, locker, user, func(result string) { fmt.Fprintln(replies, user, result) }); err != nil {
+				fail(err)
+			}
+		})
 	}
+	serving.Wait()
 	return context.Cause(ctx)
 }
