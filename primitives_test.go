@@ -5,6 +5,7 @@ import (
 	"errors"
 	"math"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -221,5 +222,50 @@ func TestCloseEndsLead(t *testing.T) {
 		time.AfterFunc(time.Second, func() { _ = locker.Close() })
 		expect(t, locker.Lead(t.Context(), "job", func(ctx context.Context) error { <-ctx.Done(); return nil }), distlock.ErrClosed)
 		equal(t, "claims", store.Claims(), 0)
+	})
+}
+
+func TestSeveralNamesAreTakenAllOrNoneAndLostTogether(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		other, names := store.open(t), []string{"z", "job", "a", "z"}
+		blocker := locktest.Lock(t, other, "job")
+		_, err := locker.MultiMutex(names).TryLock(t.Context())
+		expect(t, err, distlock.ErrLocked)
+		equal(t, "claims after a refusal", store.Claims(), 1)
+		time.AfterFunc(ttl, func() { _ = blocker.Unlock(t.Context()) })
+		lease := locktest.Succeeds(locker.MultiMutex(names).Lock(t.Context()))(t)
+		for _, name := range names {
+			token, _ := distlock.TokenFrom(lease.Context(), name)
+			equal(t, "the token of "+name, token, locktest.Succeeds(other.Inspect(t.Context(), name))(t).Holders[0].Token)
+		}
+		store.Drop("job")
+		elapse(ttl / 3)
+		expect(t, context.Cause(lease.Context()), distlock.ErrLost)
+		elapse(ttl)
+		equal(t, "claims after a loss with no Unlock", store.Claims(), 0)
+		expect(t, lease.Unlock(t.Context()), distlock.ErrLost)
+	})
+}
+
+func TestSeveralNamesInOppositeOrdersDoNotDeadlock(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, _ *distlock.Locker) {
+		var callers sync.WaitGroup
+		defer callers.Wait()
+		for _, names := range [][]string{{"a", "b"}, {"b", "a"}} {
+			link := new(simstore.Link)
+			link.Inject(fault{There: time.Millisecond}) // so each has its first name before either asks for its second
+			mutex := locktest.New(t, store.Connector(link)).MultiMutex(names, distlock.WithWait(ttl))
+			callers.Go(func() { must(t, locktest.Succeeds(mutex.Lock(t.Context()))(t).Unlock(t.Context())) })
+		}
+	})
+}
+
+func TestCancelledLockAsksNothing(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		ctx, cancel := context.WithCancel(t.Context())
+		cancel()
+		_, err := locker.Mutex("free").Lock(ctx)
+		expect(t, err, context.Canceled, distlock.ErrUnavailable, distlock.ErrLocked)
+		equal(t, "requests", store.Count(), 0)
 	})
 }

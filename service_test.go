@@ -75,8 +75,13 @@ func TestShortDeadlineOfALazyLockerReportsTheOutage(t *testing.T) {
 func TestLazyLockerRefusesWhatItsStoreTurnsOutToLack(t *testing.T) {
 	locker := locktest.Succeeds(openMistaken(t, driver.Info{}, distlock.WithLazyConnect()))(t)
 	defer func() { must(t, locker.Close()) }()
-	_, err := once.Do(t.Context(), locker, "key", time.Hour, nil)
-	expect(t, err, errors.ErrUnsupported)
+	_, onceErr := once.Do(t.Context(), locker, "key", time.Hour, nil)
+	_, readErr := locker.RWMutex("job").RLock(t.Context())
+	_, permitErr := locker.Semaphore("job", 2).Lock(t.Context())
+	_, inspectErr := locker.Inspect(t.Context(), "job")
+	for _, err := range []error{onceErr, readErr, permitErr, inspectErr} {
+		expect(t, err, errors.ErrUnsupported)
+	}
 }
 
 func TestLazyLockerClosesWhileItConnects(t *testing.T) {

@@ -12,7 +12,6 @@ import (
 	"os"
 	"os/exec"
 	"strconv"
-	"sync"
 	"time"
 
 	"github.com/distlock/distlock"
@@ -47,7 +46,7 @@ type task struct {
 	Adapter     adapter
 	// Waiters is the number of Lockers that wait for the lock forever.
 	Waiters int
-	// Increments is how many times the child adds 1 to the file Counter under the lock.
+	// Increments is how many times the child adds a byte to the file Counter under the lock.
 	Increments int
 	Counter    string
 }
@@ -81,9 +80,13 @@ func runTask(encoded string) error {
 		concurrently(lockers, func(locker contender) { _, _ = locker.Mutex(name).Lock(ctx) })
 		return errors.New("the waiters stopped waiting")
 	case p.Increments > 0:
-		if err := incrementFile(ctx, lockers[0], p.Counter, p.Increments); err != nil {
-			return err
-		}
+		concurrently(make([]struct{}, 2), func(struct{}) {
+			for range p.Increments / 2 {
+				if err := lockers[0].Do(ctx, name, func(context.Context) error { return incrementFile(p.Counter) }); err != nil {
+					fmt.Println("error:", err)
+				}
+			}
+		})
 		fmt.Println("done")
 		return lockers[0].Close()
 	}
@@ -99,32 +102,13 @@ func runTask(encoded string) error {
 }
 
 // incrementFile reads and then writes, so only the lock keeps the total right.
-func incrementFile(ctx context.Context, locker contender, path string, times int) error {
-	var (
-		mu       sync.Mutex
-		failures error
-	)
-	const goroutines = 2
-	concurrently(make([]struct{}, goroutines), func(struct{}) {
-		for range times / goroutines {
-			err := locker.Do(ctx, name, func(context.Context) error {
-				text, err := os.ReadFile(path)
-				if err != nil {
-					return err
-				}
-				count, err := strconv.Atoi(string(text))
-				if err != nil {
-					return fmt.Errorf("read the counter while another wrote it: %w", err)
-				}
-				time.Sleep(time.Millisecond) // gives a second holder time to overlap
-				return os.WriteFile(path, []byte(strconv.Itoa(count+1)), 0o600)
-			})
-			mu.Lock()
-			failures = errors.Join(failures, err)
-			mu.Unlock()
-		}
-	})
-	return failures
+func incrementFile(path string) error {
+	text, err := os.ReadFile(path)
+	if err != nil {
+		return err
+	}
+	time.Sleep(time.Millisecond) // gives a second holder time to overlap
+	return os.WriteFile(path, append(text, '+'), 0o600)
 }
 
 // A child is the parent's handle on another process.

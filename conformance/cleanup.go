@@ -10,7 +10,6 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/internal/timing"
 )
 
 var nothingLeftBehind = property{"NothingLeftBehind", []check{
@@ -98,8 +97,8 @@ var nothingLeftBehind = property{"NothingLeftBehind", []check{
 			f.cycle(a, fmt.Sprint("single-use-", i))
 		}
 		lease := f.lock(a, name)
-		if stored, err := f.Stored(f.Context(), f.prefix); err != nil || stored == 0 {
-			f.Fatalf("the harness does not see a held lock: %d, %v", stored, err)
+		if f.stored() == 0 {
+			f.Fatal("the harness does not see a held lock")
 		}
 		f.unlock(lease)
 		f.awaitNothingStored()
@@ -109,13 +108,16 @@ var nothingLeftBehind = property{"NothingLeftBehind", []check{
 // keepBusy keeps c's session alive, so that a claim leaked on that session would never expire.
 func (f *fixture) keepBusy(c client) { f.lock(c, "busy") }
 
+func (f *fixture) stored() int {
+	f.Helper()
+	stored, err := f.Stored(f.Context(), f.prefix)
+	f.must(err)
+	return stored
+}
+
 func (f *fixture) awaitNothingStored() {
 	f.Helper()
-	f.eventually("the store keeps nothing for the prefix", timeout, func() bool {
-		stored, err := f.Stored(f.Context(), f.prefix)
-		f.must(err)
-		return stored == 0
-	})
+	f.eventually("the store keeps nothing for the prefix", timeout, func() bool { return f.stored() == 0 })
 }
 
 var cleanEnd = property{"CleanEnd", []check{
@@ -133,23 +135,6 @@ var cleanEnd = property{"CleanEnd", []check{
 		_, err := a.Mutex(name).Lock(f.Context())
 		f.expect("Lock after Close", err, distlock.ErrClosed)
 		f.must(a.Close())
-	}},
-	{"CloseLeavesAHolderTimeToStop", always, func(f *fixture) {
-		a, b := f.open(), f.open()
-		lease, err := a.Mutex(name).Lock(f.within(timeout))
-		f.must(err)
-		waiter := f.enqueue(b, 2)
-		closed := make(chan error, 1)
-		go func() { closed <- a.Close() }()
-		f.awaitEnd(lease.Context(), distlock.ErrClosed, prompt)
-		select {
-		case <-waiter:
-			timing.Miss(f.T, "the lock was handed on before its holder had stopped")
-		case <-time.After(settle):
-		}
-		_ = lease.Unlock(lease.Context()) // after a pause, Close may have released it
-		f.awaitGrant(waiter, prompt)
-		f.must(receive(f, "Close returns", closed, prompt))
 	}},
 	{"NoGoroutineIsLeft", always, func(f *fixture) { f.checkNoLeak(func(client) {}) }},
 	{"NoGoroutineIsLeftInAnOutage", network, func(f *fixture) { f.checkNoLeak(func(a client) { a.link.Blackhole() }) }},

@@ -83,8 +83,7 @@ func allOf(needs ...func(distlock.Guarantees) bool) func(distlock.Guarantees) bo
 var stages = [][]property{
 	{
 		mutualExclusion, deadlockFreedom, ownerOnlyRelease, renewal, toldFirst, fencing, nothingLeftBehind, fairAndQuiet,
-		promptAndHonest, cleanEnd, names, readers, permits, severalNames, leadership, results, inspection, service, declared,
-		contention, gracePeriod,
+		promptAndHonest, cleanEnd, names, readers, permits, results, inspection, service, contention, gracePeriod,
 	},
 	{raisedTokens}, // alone, because a store may have one counter for all prefixes
 }
@@ -96,8 +95,8 @@ var adaptedStages = [][]property{
 // checksAtOnce keeps the suite within a server's limit on connections.
 const checksAtOnce = 24
 
-// Run checks every clause of the contract and every primitive, each in its own
-// subtest. It skips only the checks that the backend's Guarantees rule out.
+// Run checks every clause of the contract and every feature of the store, each in its
+// own subtest. It skips only the checks that the backend's Guarantees rule out.
 func Run(t *testing.T, harness Harness) {
 	t.Helper()
 	runStages(t, harness, stages, plain)

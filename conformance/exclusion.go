@@ -5,7 +5,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
-	"strconv"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -26,17 +26,12 @@ var mutualExclusion = property{"MutualExclusion", []check{
 		f.unlock(lease)
 	}},
 	{"AmongLockers", always, func(f *fixture) {
-		var mutexes []distlock.Mutex
-		for range 4 {
-			c := f.open()
-			mutexes = append(mutexes, c.Mutex(name), c.Mutex(name), c.Mutex(name))
-		}
-		f.contend(mutexes, 10)
+		f.contend(1, time.Millisecond, func(c client) distlock.Mutex { return c.Mutex(name) })
 	}},
 	{"AmongProcesses", processes, func(f *fixture) {
 		const children, increments = 3, 30
 		counter := filepath.Join(f.TempDir(), "counter")
-		f.must(os.WriteFile(counter, []byte("0"), 0o600))
+		f.must(os.WriteFile(counter, nil, 0o600))
 		var all []*child
 		for range children {
 			all = append(all, f.spawn(task{Counter: counter, Increments: increments, TTL: longTTL}))
@@ -49,18 +44,20 @@ var mutualExclusion = property{"MutualExclusion", []check{
 		}
 		total, err := os.ReadFile(counter)
 		f.must(err)
-		if want := strconv.Itoa(children * increments); string(total) != want {
-			f.Fatalf("the counter is %s, want %s", total, want)
+		if want := children * increments; len(total) != want {
+			f.Fatalf("the counter is %d, want %d", len(total), want)
 		}
 	}},
 }}
 
-// contend gives each mutex a goroutine, and checks that one is inside at a time, with rising tokens.
-func (f *fixture) contend(mutexes []distlock.Mutex, rounds int) {
+// contend has three goroutines in each of four Lockers take a lock, and stay for long enough to meet
+// another holder. It checks that no more than room are inside at a time, and that tokens rise.
+func (f *fixture) contend(room int64, stay time.Duration, lock func(client) distlock.Mutex) {
+	mutexes := slices.Repeat([]distlock.Mutex{lock(f.open()), lock(f.open()), lock(f.open()), lock(f.open())}, 3)
 	ctx := f.within(2 * timeout)
 	var inside, lastToken atomic.Int64
 	concurrently(mutexes, func(mutex distlock.Mutex) {
-		for round := range rounds {
+		for round := range 10 {
 			take := mutex.Lock
 			if round%4 == 1 {
 				take = mutex.TryLock
@@ -72,13 +69,14 @@ func (f *fixture) contend(mutexes []distlock.Mutex, rounds int) {
 				f.Error(err)
 				return
 			}
-			if inside.Add(1) != 1 {
-				f.Error("two holders at once")
+			if holders := inside.Add(1); holders > room {
+				f.Errorf("%d holders at once", holders)
 			}
-			if last := lastToken.Swap(lease.Token()); f.guarantees.Fencing && lease.Token() <= last && !f.byReader(lease.Token()) {
+			last := lastToken.Swap(lease.Token())
+			if room == 1 && f.guarantees.Fencing && lease.Token() <= last && !f.byReader(lease.Token()) {
 				f.Errorf("token %d came after %d", lease.Token(), last)
 			}
-			time.Sleep(time.Millisecond) // gives a second holder time to overlap
+			time.Sleep(stay)
 			inside.Add(-1)
 			if err := lease.Unlock(ctx); err != nil {
 				f.Error(err)

@@ -160,10 +160,13 @@ var toldFirst = property{"ToldFirst", []check{
 	}},
 	{"DroppedByTheStore", always, func(f *fixture) {
 		a := f.openShortTTL()
-		lease := f.lock(a, name)
+		before, lease, after := f.lock(a, "a"), f.lock(a, name), f.lock(a, "z") // they are renewed together
 		f.staysHeld(lease, f.TTL/8)
 		f.must(f.Drop(f.Context(), f.prefix, name))
 		f.awaitDropped(lease)
+		_, _ = before.Unlock(f.Context()), after.Unlock(f.Context()) // a store may have dropped them too
+		f.take(f.open().MultiMutex([]string{"a", "z"}).Lock)
+		f.expectRising(lease.Token(), f.cycle(a, name))
 		f.awaitFree(f.open())
 	}},
 }}

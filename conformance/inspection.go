@@ -42,7 +42,6 @@ var inspection = property{"Inspection", []check{
 	{"HoldersAndWaitersAreShown", hasInspection, func(f *fixture) {
 		const label = "billing \"1\"\n:é"
 		a, operator := f.open(distlock.WithOwner(label)), f.open()
-		f.awaitQueue(operator, func(queue distlock.Line) bool { return len(queue.Holders)+len(queue.Waiters) == 0 })
 		began := time.Now().Truncate(time.Millisecond)
 		holder := f.awaitHolder(operator, f.lock(a, name))
 		host, _ := os.Hostname()
@@ -117,6 +116,7 @@ var inspection = property{"Inspection", []check{
 		earlier := f.lock(a, name)
 		inspected := f.awaitHolder(operator, earlier)
 		f.unlock(earlier)
+		f.awaitQueue(operator, func(queue distlock.Line) bool { return len(queue.Holders)+len(queue.Waiters) == 0 })
 		f.expect("Break of a free lock", operator.Break(f.Context(), inspected), distlock.ErrLost)
 		later := f.lock(a, name)
 		f.expect("Break of a later hold", operator.Break(f.Context(), inspected), distlock.ErrLost)
@@ -129,6 +129,10 @@ var inspection = property{"Inspection", []check{
 		a, operator := f.openShortTTL(), f.open()
 		other := f.lock(a, "other")
 		holder := f.awaitHolder(operator, f.lock(a, name))
+		f.eventually("the other lock shows its own token", prompt, func() bool {
+			line, _ := operator.Inspect(f.Context(), "other")
+			return len(line.Holders) == 1 && line.Holders[0].Token == other.Token()
+		})
 		f.must(operator.Break(f.Context(), holder))
 		if holder.OtherLocks == 0 {
 			f.staysHeld(other, f.TTL/2)
@@ -165,5 +169,14 @@ var inspection = property{"Inspection", []check{
 		if f.expect("List", err, context.DeadlineExceeded); time.Since(began) > deadlineSlack {
 			timing.Miss(f.T, "Inspect and List took %v", time.Since(began))
 		}
+		a.link.Cut()
+		_, err = a.Inspect(f.Context(), name)
+		f.expect("Inspect", err, distlock.ErrUnavailable)
+		f.lock(f.open(), name)
+		a.link.Heal()
+		f.eventually("Inspect works again", timeout, func() bool {
+			line, _ := a.Inspect(f.Context(), name)
+			return len(line.Holders) == 1
+		})
 	}},
 }}

@@ -118,18 +118,14 @@ var results = property{"Results", []check{
 		}
 		do(name, "first", f.TTL)
 		do("never asked for again", "first", f.TTL)
-		if stored, err := f.Stored(f.Context(), f.prefix); err != nil || stored == 0 {
-			timing.Miss(f.T, "the harness does not see a result: %d, %v", stored, err)
+		if f.stored() == 0 {
+			timing.Miss(f.T, "the harness does not see a result")
 		}
 		f.eventually("the function runs again", f.recovery()+prompt, func() bool { return do(name, "second", time.Millisecond) == "second" })
 		if kept := time.Since(began); kept < f.TTL {
 			f.Fatalf("a result for %v was kept for %v", f.TTL, kept)
 		}
-		f.eventually("the results are removed", 3*timeout, func() bool {
-			stored, err := f.Stored(f.Context(), f.prefix)
-			f.must(err)
-			return stored == 0
-		})
+		f.eventually("the results are removed", 3*timeout, func() bool { return f.stored() == 0 })
 	}},
 	{"ResultIsSavedAfterALostReply", allOf(hasResults, network), func(f *fixture) {
 		a := f.open()
@@ -155,25 +151,5 @@ var results = property{"Results", []check{
 		}
 		a.link.Heal()
 		f.expectResult(a, name, "again", "first")
-	}},
-}}
-
-var declared = property{"Declared", []check{
-	{"WhatIsNotOfferedIsRefused", always, func(f *fixture) {
-		a, g := f.open(), f.guarantees
-		_, readErr := unlockingAtClose(f.Context(), a.RWMutex("read").RLock)
-		_, permitErr := unlockingAtClose(f.Context(), a.Semaphore("permit", 2).Lock)
-		_, inspectErr := a.Inspect(f.Context(), name)
-		_, onceErr := once.Do(f.Context(), a.Locker, name, time.Second, returning(""))
-		for _, call := range []struct {
-			offered bool
-			err     error
-		}{{g.Readers, readErr}, {g.Permits, permitErr}, {g.Inspection, inspectErr}, {hasResults(g), onceErr}} {
-			if call.offered {
-				f.must(call.err)
-			} else {
-				f.expect("a call that is not offered", call.err, errors.ErrUnsupported)
-			}
-		}
 	}},
 }}

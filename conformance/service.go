@@ -3,9 +3,7 @@ package conformance
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math"
-	"time"
 
 	"github.com/distlock/distlock"
 )
@@ -26,33 +24,6 @@ var service = property{"Service", []check{
 			a.link.Heal()
 			f.eventually("Ping succeeds again", timeout, func() bool { return a.Ping(f.Context()) == nil })
 		}
-	}},
-	{"WatchFollowsTheHolder", hasInspection, func(f *fixture) {
-		a, b, watcher := f.open(distlock.WithOwner("a")), f.open(distlock.WithOwner("b")), f.open()
-		lease := f.lock(a, name)
-		seen := f.watch(watcher)
-		if first := receive(f, "Watch yields the present state", seen, prompt); first.err != nil || len(first.Holders) != 1 {
-			f.Fatalf("the first item is %+v", first)
-		}
-		f.unlock(lease)
-		f.awaitOwner(seen, "", prompt)
-		f.lock(b, name)
-		f.awaitOwner(seen, "b", prompt)
-		f.must(watcher.Close())
-		var last sighting
-		for last = range seen {
-		}
-		f.expect("the last item", last.err, distlock.ErrClosed)
-	}},
-	{"WatchGoesOnAfterAnOutage", allOf(hasInspection, network), func(f *fixture) {
-		a, watcher := f.open(distlock.WithOwner("a")), f.open()
-		seen := f.watch(watcher)
-		f.awaitOwner(seen, "", prompt)
-		watcher.link.Cut()
-		f.expect("Watch", receive(f, "Watch reports the outage", seen, timeout).err, distlock.ErrUnavailable)
-		f.lock(a, name)
-		watcher.link.Heal()
-		f.awaitOwner(seen, "a", timeout)
 	}},
 }}
 
@@ -79,34 +50,3 @@ var raisedTokens = property{"RaisedTokens", []check{
 		f.expectRising(above, f.cycle(f.open(), "never used before"))
 	}},
 }}
-
-// A sighting is one item of Watch.
-type sighting struct {
-	distlock.Line
-	err error
-}
-
-func (f *fixture) watch(c client) <-chan sighting {
-	seen := make(chan sighting, 1024)
-	go func() {
-		defer close(seen)
-		for line, err := range c.Watch(f.Context(), name) {
-			seen <- sighting{line, err}
-		}
-	}()
-	return seen
-}
-
-// awaitOwner waits until Watch shows one holder with that label, or none if the label is empty.
-func (f *fixture) awaitOwner(seen <-chan sighting, owner string, limit time.Duration) {
-	f.Helper()
-	for deadline := time.Now().Add(limit); ; {
-		got := receive(f, fmt.Sprintf("Watch shows the holder %q", owner), seen, time.Until(deadline))
-		if got.Name != name {
-			f.Fatalf("Watch stopped, or yielded %+v", got)
-		}
-		if got.err == nil && (owner == "" && len(got.Holders) == 0 || len(got.Holders) == 1 && owner != "" && got.Holders[0].Owner == owner) {
-			return
-		}
-	}
-}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -99,27 +98,17 @@ var readers = property{"Readers", []check{
 		f.awaitGrant(late, prompt)
 	}},
 	{"StreamDoesNotStarveAWriter", hasReaders, func(f *fixture) {
-		ctx, stop := context.WithCancel(f.Context())
-		var (
-			stream        sync.WaitGroup
-			inside, reads atomic.Int32
-		)
-		defer stream.Wait()
-		defer stop()
+		var inside, reads atomic.Int32
 		a, b, writer := f.open(), f.open(), f.open()
 		for _, c := range []client{a, a, a, b, b, b} {
-			stream.Go(func() {
-				for err := error(nil); err == nil; reads.Add(1) {
-					err = withLock(ctx, c.RWMutex(name).RLock, func(context.Context) error {
-						defer inside.Add(-1)
-						inside.Add(1)
-						time.Sleep(40 * time.Millisecond) // makes the readers overlap
-						return nil
-					})
-					if err != nil && ctx.Err() == nil {
-						f.Error(err)
-					}
-				}
+			f.repeat(func(ctx context.Context) error {
+				return withLock(ctx, c.RWMutex(name).RLock, func(context.Context) error {
+					defer inside.Add(-1)
+					inside.Add(1)
+					time.Sleep(40 * time.Millisecond) // makes the readers overlap
+					reads.Add(1)
+					return nil
+				})
 			})
 		}
 		for range 3 {
@@ -180,23 +169,7 @@ var permits = property{"Permits", []check{
 		f.awaitNothingStored()
 	}},
 	{"UnderContention", hasPermits, func(f *fixture) {
-		a, b, c := f.open(), f.open(), f.open()
-		var inside atomic.Int32
-		concurrently([]client{a, a, a, b, b, b, c, c, c}, func(c client) {
-			for range 6 {
-				err := withLock(f.within(2*timeout), c.Semaphore(name, 3).Lock, func(context.Context) error {
-					defer inside.Add(-1)
-					if inside.Add(1) > 3 {
-						return errors.New("more holders than permits")
-					}
-					time.Sleep(20 * time.Millisecond) // gives a second holder time to overlap
-					return nil
-				})
-				if err != nil {
-					f.Error(err)
-				}
-			}
-		})
+		f.contend(3, 20*time.Millisecond, func(c client) distlock.Mutex { return c.Semaphore(name, 3) })
 	}},
 	{"WaitersGoInOrderAndTogether", allOf(hasPermits, fair), func(f *fixture) {
 		a := f.open()

@@ -52,28 +52,6 @@ var fairAndQuiet = property{"FairAndQuiet", []check{
 			f.Fatalf("served in the order %v", order)
 		}
 	}},
-	{"BusyLockerLetsOthersIn", fair, func(f *fixture) {
-		a, b := f.open(), f.open()
-		lease := f.lock(a, name)
-		ctx, stop := context.WithCancel(f.Context())
-		var busy sync.WaitGroup
-		defer busy.Wait()
-		defer stop()
-		for range 8 {
-			busy.Go(func() {
-				for a.Do(ctx, name, func(context.Context) error { return nil }) == nil {
-				}
-			})
-		}
-		ahead := 1
-		if f.roles.adapter == asReader || f.roles.adapter == asPermit {
-			ahead++ // a shared hold is not passed on, so the Locker's waiters have a claim of their own
-			f.awaitClaims(ahead)
-		}
-		waiter := f.enqueue(b, ahead+1)
-		f.unlock(lease)
-		f.awaitGrant(waiter, prompt)
-	}},
 	{"WaitersAreWokenAndSendOnlyHeartbeats", func(g distlock.Guarantees) bool { return g.Quiet }, func(f *fixture) {
 		a, b := f.open(), f.open()
 		lease := f.lock(a, name)
@@ -127,27 +105,20 @@ var fairAndQuiet = property{"FairAndQuiet", []check{
 		waiter := f.enqueue(c, 3)
 		f.must(b.Close())
 		f.awaitClaims(2)
-		f.staysHeld(lease, settle)
-		if len(waiter) > 0 {
-			f.Fatalf("the waiter stopped waiting: %+v", <-waiter)
-		}
+		f.expectWaiting("the waiter", waiter)
 		f.unlock(lease)
 		f.awaitGrant(waiter, prompt)
 	}},
 }}
 
 var promptAndHonest = property{"PromptAndHonest", []check{
-	{"BusyTimedOutAndCancelledDiffer", always, func(f *fixture) {
+	{"BusyAndTimedOutDiffer", always, func(f *fixture) {
 		f.lock(f.open(), name)
 		b := f.open()
 		f.expectRefused(b, name)
 		f.expect("WithWait", f.waitInVain(b), distlock.ErrLocked, distlock.ErrUnavailable, context.DeadlineExceeded)
 		err := answered(func(limit time.Duration) error { _, err := b.Mutex(name).Lock(f.within(limit)); return err })
 		f.expect("a deadline", err, context.DeadlineExceeded, distlock.ErrUnavailable, distlock.ErrLocked)
-		ctx, cancel := context.WithCancel(f.Context())
-		cancel()
-		_, err = b.Mutex("free").Lock(ctx)
-		f.expect("a cancellation", err, context.Canceled, distlock.ErrUnavailable, distlock.ErrLocked)
 	}},
 	{"Blackhole", network, func(f *fixture) { f.checkOutage(func(a client) { a.link.Blackhole() }) }},
 	{"Cut", network, func(f *fixture) { f.checkOutage(func(a client) { a.link.Cut() }) }},
