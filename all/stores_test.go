@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -54,6 +55,7 @@ func TestEachStore(t *testing.T) {
 			harness.OnEachStore(t, func(t *testing.T, store harness.Store) {
 				timing.Run(t, "LoneCycleTakesTwoRoundTrips", func(t *testing.T) { takesTwoRoundTrips(t, store) })
 				timing.Run(t, "ConcurrentRequestsShareRoundTrips", func(t *testing.T) { sharesRoundTrips(t, store.URL) })
+				t.Run("HandoverTakesOneReleaseAndOneRequestAtMost", func(t *testing.T) { handsOverDirectly(t, store) })
 				t.Run("BrokenHolderIsToldAtOnce", func(t *testing.T) { tellsABrokenHolder(t, store.URL) })
 				t.Run("MoveToAnotherPrefix", func(t *testing.T) { movesWithin(t, store.URL) })
 				onAnyServer(t, store.URL)
@@ -86,6 +88,43 @@ func takesTwoRoundTrips(t *testing.T, store harness.Store) {
 	}
 	if sent := requests() - before; sent != want { // a hold that a pause prolongs sends more
 		timing.Miss(t, "%d round trips for %d cycles", sent, cycles)
+	}
+}
+
+func handsOverDirectly(t *testing.T, store harness.Store) {
+	url := store.URL + "&prefix=handover&lock_delay=0s" // holders then do not look at the marker
+	operator := locktest.Open(t, url)
+	a, linkOfA := locktest.OpenLinked(t, url, rareHeartbeats)
+	b, linkOfB := locktest.OpenLinked(t, url, rareHeartbeats)
+	requests, want := func() int { return linkOfA.Requests() + linkOfB.Requests() }, 2
+	switch {
+	case strings.HasPrefix(url, "etcd"):
+		requests = store.Server.Transactions // HTTP/2 sends frames of its own, and watches end in the background
+	case strings.HasPrefix(url, "redis"), strings.Contains(url, "mode=lease"):
+		want = 1 // the notice has the hold
+	case strings.HasPrefix(url, "postgres"):
+		want = 3 // the companion lock is released beside the entry
+	}
+	locktest.Cycle(t, b, "job")
+	lease, counts := locktest.Lock(t, a, "job"), []int{}
+	// A renewal can only add to a count, so one handover that is direct is enough.
+	for len(counts) == 0 || slices.Min(counts) > want {
+		if len(counts) == 5 {
+			t.Fatalf("handovers took %v requests, and should take %d", counts, want)
+		}
+		turn := locktest.Start(t.Context(), b, "job")
+		locktest.Eventually(t, "the waiter has queued", func() bool {
+			line, err := operator.Inspect(t.Context(), "job")
+			return err == nil && len(line.Waiters) == 1
+		})
+		locktest.Lasts(t, lease, 500*time.Millisecond) // the holder records its token, and the waiter begins to listen
+		before := requests()
+		locktest.Must(t, lease.Unlock(t.Context()))
+		lease, a, b = locktest.Granted(t, turn, locktest.Timeout), b, a
+		counts = append(counts, requests()-before)
+	}
+	if slices.Min(counts) == 0 {
+		t.Error("the release was not counted")
 	}
 }
 

@@ -17,10 +17,23 @@ var requestCounters = map[string]struct {
 
 // Requests returns how many requests the server has counted: reads from a socket
 // on Redis, gRPC messages on etcd, and packets on ZooKeeper. Postgres has no such counter.
-func (s *Server) Requests() (total int) {
+func (s *Server) Requests() int {
 	s.t.Helper()
 	counter := requestCounters[s.description.product]
-	for _, match := range counter.pattern.FindAllStringSubmatch(s.Ask(counter.request), -1) {
+	return s.sum(counter.request, counter.pattern)
+}
+
+var etcdTransactions = regexp.MustCompile(`(?m)^grpc_server_msg_received_total\S*"(?:Txn|Range|Put|DeleteRange)"\S* (\S+)`)
+
+// Transactions returns how many requests to read or write keys an etcd has counted.
+func (s *Server) Transactions() int {
+	s.t.Helper()
+	return s.sum(requestCounters["etcd"].request, etcdTransactions)
+}
+
+func (s *Server) sum(request string, counters *regexp.Regexp) (total int) {
+	s.t.Helper()
+	for _, match := range counters.FindAllStringSubmatch(s.Ask(request), -1) {
 		count, err := strconv.ParseFloat(match[1], 64)
 		s.must(err)
 		total += int(count)
