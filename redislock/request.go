@@ -4,11 +4,14 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"strconv"
 	"sync"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/tasks"
 )
 
@@ -18,6 +21,48 @@ const batchLimit, runLimit = 512, 64
 
 // replyGrace is how long a lone request still waits for its reply after it was cancelled.
 const replyGrace = 25 * time.Millisecond
+
+type kind uint8
+
+const (
+	try kind = iota
+	release
+	renewal
+	forcedRelease
+	raise
+)
+
+// An operation is one request for one claim.
+type operation struct {
+	claim *claim
+	kind  kind
+	wait  bool
+	above int64 // of a raise
+	node  node
+	index int // of a renewal among the claims that Renew was given
+
+	sent     time.Time
+	result   int64
+	evidence driver.Evidence // of a try
+	err      error
+}
+
+// step is the operation's argument to steps.lua.
+func (op *operation) step() any {
+	switch {
+	case op.kind == try && op.wait:
+		return "wait"
+	case op.kind == try:
+		return "try"
+	case op.kind == forcedRelease:
+		return "break"
+	case op.kind == raise:
+		return ">" + strconv.FormatInt(op.above, 10)
+	case op.claim.unanswered.Load() > 0:
+		return op.claim.store.tombstoneTTL().Milliseconds()
+	}
+	return "0"
+}
 
 // run sends op, in a batch with other operations for the same node.
 func (s *store) run(ctx context.Context, op *operation) error {
@@ -182,6 +227,71 @@ func (s *store) roundTrip(ctx context.Context, to node, ops []*operation, withSo
 		}
 		if op.err == nil && op.result > 0 && s.needsReplicas(op) {
 			op.err = s.enoughReplicas(acknowledged)
+		}
+	}
+}
+
+// A scriptRun is one call of a script. Either all of its operations are renewals, or none is.
+type scriptRun struct {
+	*redis.SliceCmd
+	ops []*operation
+}
+
+// NoRetry stops go-redis from repeating the call after a lost reply. A repeat that
+// succeeded would hide that the first request may still be in flight.
+func (scriptRun) NoRetry() bool { return true }
+
+func (s *store) newRun(ctx context.Context, ops []*operation, withSource bool) scriptRun {
+	ttl := format.Milliseconds(s.config.TTL) // rounded up, so that the server's TTL is not shorter than the Locker's
+	chosen := s.scripts.steps
+	arguments := make([]any, 3, 7+7*len(ops))
+	if ops[0].kind == renewal {
+		for _, op := range ops {
+			if arguments = append(arguments, &op.claim.hold); op.claim.mode.Shared {
+				arguments = append(arguments, &op.claim.sharers)
+			}
+		}
+		chosen, arguments[2] = renewScript, len(arguments)-3
+		arguments = append(arguments, ttl, ops[0].claim.record())
+		for _, op := range ops {
+			arguments = append(arguments, &op.claim.value)
+		}
+	} else {
+		arguments = append(arguments, ops[0].claim.counter(), ops[0].claim.record())
+		for _, op := range ops {
+			c := op.claim
+			arguments = append(arguments, &c.hold, &c.sharers, &c.queue, &c.waiters, &c.tombstone)
+		}
+		arguments[2] = len(arguments) - 3
+		arguments = append(arguments, s.layout.channelPrefix, ttl)
+		for _, op := range ops {
+			arguments = append(arguments, &op.claim.value, op.step())
+		}
+	}
+	arguments[0], arguments[1] = chosen.call(withSource)
+	if ops[0].kind == renewal {
+		arguments[3] = ops[0].claim.hold // the cluster client routes by the first key, and does not follow pointers
+	}
+	return scriptRun{redis.NewSliceCmd(ctx, arguments...), ops}
+}
+
+// storeResults gives each operation its result.
+func (run scriptRun) storeResults(sent time.Time, m *markers) {
+	var evidence driver.Evidence
+	if run.Err() == nil {
+		evidence = m.ofSteps(run.Val()[len(run.ops):])
+	}
+	for i, op := range run.ops {
+		if op.sent, op.result, op.err = sent, 0, run.Err(); op.err != nil {
+			continue
+		}
+		switch answer := run.Val()[i].(type) {
+		case int64:
+			op.result, op.evidence = answer, evidence
+		case string:
+			op.err = replyError(answer)
+		default:
+			op.err = replyError("the script gave no result")
 		}
 	}
 }
