@@ -56,7 +56,10 @@ func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	c.queued = driver.Status{}
 	c.sent.Add(1)
 	c.unanswered.Add(1)
-	op, confirmation := &operation{claim: c, kind: try, wait: wait}, s.confirm()
+	op, confirmation := &operation{claim: c, step: stepTry, durable: true}, s.confirm()
+	if wait {
+		op.step = stepWait
+	}
 	if err := s.run(ctx, op); err != nil {
 		if errors.Is(err, tasks.ErrNotSent) {
 			c.sent.Add(-1)
@@ -90,7 +93,8 @@ func (c *claim) grant(sequence int64) driver.Status {
 // It is also asked if replicas must acknowledge the hold.
 func (c *claim) takeOffer() (driver.Status, bool) {
 	s, sequence := c.store, c.offer.Swap(0)
-	if sequence == 0 || c.tries != 1 || c.held || s.replicas > 0 || c.resubscribed.Load() || time.Until(c.queued.Expires) < s.config.TTL*2/3 {
+	fresh := c.tries == 1 && !c.resubscribed.Load() && time.Until(c.queued.Expires) >= s.config.TTL*2/3
+	if sequence == 0 || !fresh || c.held || s.replicas > 0 {
 		return driver.Status{}, false
 	}
 	return c.grant(sequence), true
@@ -111,7 +115,7 @@ func (c *claim) Release(ctx context.Context) error {
 	if c.sent.Load() == 0 {
 		return nil
 	}
-	op := &operation{claim: c, kind: release}
+	op := &operation{claim: c, step: stepRelease}
 	err := c.store.run(ctx, op)
 	switch {
 	case err != nil && !c.held && time.Since(c.lastTry) > c.store.tombstoneTTL():

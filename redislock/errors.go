@@ -102,8 +102,6 @@ func classifyClientError(err error) error {
 	switch text := err.Error(); {
 	case errors.Is(err, redis.ErrClosed):
 		return fmt.Errorf("%w; close the Locker before its client", err)
-	case strings.Contains(text, "remote error: tls:") && strings.Contains(text, "certificate"):
-		return fmt.Errorf("%w; give a client certificate that the server trusts, with tls_cert and tls_key", err)
 	case strings.HasPrefix(text, "redis: can't parse"), strings.HasPrefix(text, "redis: invalid reply"):
 		// The error quotes the answer, which could repeat the password that was sent.
 		return errors.New("the server's answer is not in Redis's protocol: check the port, and whether the server expects TLS (rediss://)")

@@ -110,7 +110,7 @@ func (s *store) Break(ctx context.Context, name string, holder driver.Claimant) 
 	if holder.Foreign {
 		return fmt.Errorf("%w: another library's key cannot be told from a later hold, or from data; if you are sure, DEL %q", errors.ErrUnsupported, k.hold)
 	}
-	op := &operation{claim: &claim{store: s, keys: k, value: holder.ID}, kind: forcedRelease}
+	op := &operation{claim: &claim{store: s, keys: k, value: holder.ID}, step: stepBreak}
 	if err := s.run(ctx, op); err != nil || op.result > 0 {
 		return err
 	}

@@ -139,9 +139,9 @@ func (m *markers) read(shard string, swap *redis.SliceCmd) (driver.Evidence, err
 // ofSteps returns the evidence that follows the results of steps.lua. To be quick, that script
 // reads only master_replid, which changes with each of the epoch's other parts.
 func (m *markers) ofSteps(reply []any) (found driver.Evidence) {
-	if latest := m.latest.Load(); latest != nil && len(reply) == 2 {
-		if history, _ := reply[1].(string); strings.HasSuffix(*latest, ":"+history) {
-			found.Marker, _ = reply[0].(string)
+	if latest := m.latest.Load(); latest != nil && len(reply) > 2 {
+		if history, _ := reply[len(reply)-1].(string); history != "" && strings.HasSuffix(*latest, ":"+history) {
+			found.Marker, _ = reply[len(reply)-2].(string)
 			found.Epoch = *latest
 		}
 	}

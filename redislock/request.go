@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strconv"
 	"sync"
 	"time"
 
@@ -22,24 +21,22 @@ const batchLimit, runLimit = 512, 64
 // replyGrace is how long a lone request still waits for its reply after it was cancelled.
 const replyGrace = 25 * time.Millisecond
 
-type kind uint8
-
+// The steps that lua/steps.lua knows, and one for lua/renew.lua.
 const (
-	try kind = iota
-	release
-	renewal
-	forcedRelease
-	raise
+	stepTry     = "try"
+	stepWait    = "wait"
+	stepRelease = "0" // or, in its place, the milliseconds for which to leave a tombstone
+	stepBreak   = "break"
+	stepRaise   = ">" // a number follows
+	stepRenew   = "renew"
 )
 
 // An operation is one request for one claim.
 type operation struct {
-	claim *claim
-	kind  kind
-	wait  bool
-	above int64 // of a raise
-	node  node
-	index int // of a renewal among the claims that Renew was given
+	claim   *claim
+	step    string
+	durable bool // it counts only once the replicas have it
+	node    node
 
 	sent     time.Time
 	result   int64
@@ -47,22 +44,7 @@ type operation struct {
 	err      error
 }
 
-// step is the operation's argument to steps.lua.
-func (op *operation) step() any {
-	switch {
-	case op.kind == try && op.wait:
-		return "wait"
-	case op.kind == try:
-		return "try"
-	case op.kind == forcedRelease:
-		return "break"
-	case op.kind == raise:
-		return ">" + strconv.FormatInt(op.above, 10)
-	case op.claim.unanswered.Load() > 0:
-		return op.claim.store.tombstoneTTL().Milliseconds()
-	}
-	return "0"
-}
+func (op *operation) isTry() bool { return op.step == stepTry || op.step == stepWait }
 
 // run sends op, in a batch with other operations for the same node.
 func (s *store) run(ctx context.Context, op *operation) error {
@@ -74,7 +56,8 @@ func (s *store) run(ctx context.Context, op *operation) error {
 	batcher, known := s.nodes.Load(address)
 	if !known {
 		batcher, _ = s.nodes.LoadOrStore(address, &tasks.Batcher[*operation]{
-			Send: s.sendBatch, Inline: s.inline != nil, Limit: batchLimit, OvertakeAfter: s.config.Timeout / 4, Tasks: &s.tasks,
+			Send: s.sendBatch, Inline: s.inline != nil, Limit: batchLimit,
+			OvertakeAfter: s.config.Timeout / 4, Tasks: &s.tasks,
 		})
 	}
 	if err := batcher.(*tasks.Batcher[*operation]).Do(ctx, op); err != nil {
@@ -106,7 +89,7 @@ func (s *store) sendBatch(ctx context.Context, ops []*operation) {
 		s.send(ctx, ops[0].node, ops)
 	}
 	for _, op := range ops {
-		if op.kind == try {
+		if op.isTry() {
 			op.claim.recordOutcome(op.err)
 		}
 	}
@@ -127,7 +110,7 @@ func (s *store) send(ctx context.Context, to node, ops []*operation) {
 	})
 	for _, op := range ops {
 		if len(ops) > 1 && hasPrefix(op.err, "NOPERM") {
-			s.roundTrip(ctx, to, []*operation{op}, true) // one forbidden key fails the whole run, so each operation is sent alone
+			s.roundTrip(ctx, to, []*operation{op}, true) // alone, since one forbidden key fails a whole run
 		}
 		s.reloadTopology(ctx, op.err)
 	}
@@ -136,7 +119,8 @@ func (s *store) send(ctx context.Context, to node, ops []*operation) {
 	}
 }
 
-// followRedirections sends ops again. The cluster client can follow a redirection, but cannot send further commands to the same node.
+// followRedirections sends ops again. The cluster client can follow
+// a redirection, but cannot send further commands to the same node.
 func (s *store) followRedirections(ctx context.Context, ops []*operation) {
 	reload := sync.OnceValue(func() error { _, err := s.primaries(ctx); return err })
 	for _, op := range ops {
@@ -152,7 +136,7 @@ func (s *store) followRedirections(ctx context.Context, ops []*operation) {
 
 // needsMarker reports whether a read of the marker must follow op, because a script cannot reach another slot.
 func (s *store) needsMarker(op *operation) bool {
-	return op.kind == try && s.layout.clustered && !s.config.NoGracePeriod
+	return op.isTry() && s.layout.clustered && !s.config.NoGracePeriod
 }
 
 func failedWith(ops []*operation, replies ...string) (failed []*operation) {
@@ -164,9 +148,7 @@ func failedWith(ops []*operation, replies ...string) (failed []*operation) {
 	return failed
 }
 
-func (s *store) needsReplicas(op *operation) bool {
-	return s.replicas > 0 && (op.kind == try || op.kind == renewal || op.above > 0)
-}
+func (s *store) needsReplicas(op *operation) bool { return op.durable && s.replicas > 0 }
 
 // newWait returns a WAIT command. WAIT covers only the writes of its own connection, so it must be in their pipeline.
 func (s *store) newWait(ctx context.Context) *redis.IntCmd {
@@ -190,17 +172,20 @@ func (s *store) roundTrip(ctx context.Context, to node, ops []*operation, withSo
 	}
 	commands := make([]redis.Cmder, 0, len(ops)/perRun+2)
 	for part := range slices.Chunk(ops, perRun) {
-		commands = append(commands, s.newRun(ctx, part, withSource))
+		commands = append(commands, scriptRun{redis.NewSliceCmd(ctx, s.arguments(part, withSource)...)})
 	}
-	runs := commands
 	var marker *redis.SliceCmd
 	var shard string
-	var shardErr error
 	if slices.ContainsFunc(ops, s.needsMarker) {
-		if shard, shardErr = s.markers.shardOf(ctx, to); shardErr == nil {
-			marker = s.markers.newSwap(ctx, shard, "", "", withSource)
-			commands = append(commands, marker)
+		var err error
+		if shard, err = s.markers.shardOf(ctx, to); err != nil {
+			for _, op := range ops {
+				op.err = err
+			}
+			return
 		}
+		marker = s.markers.newSwap(ctx, shard, "", "", withSource)
+		commands = append(commands, marker)
 	}
 	var acknowledged *redis.IntCmd
 	if slices.ContainsFunc(ops, s.needsReplicas) {
@@ -216,82 +201,78 @@ func (s *store) roundTrip(ctx context.Context, to node, ops []*operation, withSo
 		_ = pipeline.BatchProcess(ctx, commands...)
 		_, _ = pipeline.Exec(ctx)
 	}
-	for _, run := range runs {
-		run.(scriptRun).storeResults(sent, &s.markers)
-	}
-	for _, op := range ops {
-		if op.err == nil && s.needsMarker(op) {
-			if op.err = shardErr; marker != nil {
-				op.evidence, _ = s.markers.read(shard, marker) // without evidence, the core asks again
-			}
+
+	for i, op := range ops {
+		run := commands[i/perRun].(scriptRun)
+		op.sent = sent
+		op.result, op.err = run.result(i % perRun)
+		if marker != nil {
+			op.evidence, _ = s.markers.read(shard, marker) // without evidence, the core asks again
+		} else if op.isTry() {
+			op.evidence = s.markers.ofSteps(run.Val())
 		}
-		if op.err == nil && op.result > 0 && s.needsReplicas(op) {
+		if op.result > 0 && s.needsReplicas(op) {
 			op.err = s.enoughReplicas(acknowledged)
 		}
 	}
 }
 
-// A scriptRun is one call of a script. Either all of its operations are renewals, or none is.
-type scriptRun struct {
-	*redis.SliceCmd
-	ops []*operation
+// arguments returns the command that runs a script for ops. Either all of them are renewals, or none is.
+// It passes pointers, which become interfaces without an allocation.
+func (s *store) arguments(ops []*operation, withSource bool) []any {
+	first := ops[0].claim
+	ttl := format.Milliseconds(s.config.TTL) // rounded up, so that the server's TTL is not shorter than the Locker's
+	all := make([]any, 3, 7+7*len(ops))
+	if ops[0].step == stepRenew {
+		for _, op := range ops {
+			all = append(all, op.claim.hold) // the cluster client routes by the first key, and follows no pointer
+			if op.claim.mode.Shared {
+				all = append(all, &op.claim.sharers)
+			}
+		}
+		all[0], all[1] = renewScript.call(withSource)
+		all[2] = len(all) - 3
+		all = append(all, ttl, first.record())
+		for _, op := range ops {
+			all = append(all, &op.claim.value)
+		}
+		return all
+	}
+	all = append(all, first.counter(), first.record())
+	for _, op := range ops {
+		c := op.claim
+		all = append(all, &c.hold, &c.sharers, &c.queue, &c.waiters, &c.tombstone)
+	}
+	all[0], all[1] = s.scripts.steps.call(withSource)
+	all[2] = len(all) - 3
+	all = append(all, &s.layout.channelPrefix, ttl)
+	for _, op := range ops {
+		// This is decided late, because the reply to a try may have come while the release waited for its batch.
+		if op.step == stepRelease && op.claim.unanswered.Load() > 0 {
+			all = append(all, &op.claim.value, s.tombstoneTTL().Milliseconds())
+		} else {
+			all = append(all, &op.claim.value, &op.step)
+		}
+	}
+	return all
 }
+
+// A scriptRun is one call of a script.
+type scriptRun struct{ *redis.SliceCmd }
 
 // NoRetry stops go-redis from repeating the call after a lost reply. A repeat that
 // succeeded would hide that the first request may still be in flight.
 func (scriptRun) NoRetry() bool { return true }
 
-func (s *store) newRun(ctx context.Context, ops []*operation, withSource bool) scriptRun {
-	ttl := format.Milliseconds(s.config.TTL) // rounded up, so that the server's TTL is not shorter than the Locker's
-	chosen := s.scripts.steps
-	arguments := make([]any, 3, 7+7*len(ops))
-	if ops[0].kind == renewal {
-		for _, op := range ops {
-			if arguments = append(arguments, &op.claim.hold); op.claim.mode.Shared {
-				arguments = append(arguments, &op.claim.sharers)
-			}
-		}
-		chosen, arguments[2] = renewScript, len(arguments)-3
-		arguments = append(arguments, ttl, ops[0].claim.record())
-		for _, op := range ops {
-			arguments = append(arguments, &op.claim.value)
-		}
-	} else {
-		arguments = append(arguments, ops[0].claim.counter(), ops[0].claim.record())
-		for _, op := range ops {
-			c := op.claim
-			arguments = append(arguments, &c.hold, &c.sharers, &c.queue, &c.waiters, &c.tombstone)
-		}
-		arguments[2] = len(arguments) - 3
-		arguments = append(arguments, s.layout.channelPrefix, ttl)
-		for _, op := range ops {
-			arguments = append(arguments, &op.claim.value, op.step())
-		}
+func (run scriptRun) result(step int) (int64, error) {
+	if run.Err() != nil {
+		return 0, run.Err()
 	}
-	arguments[0], arguments[1] = chosen.call(withSource)
-	if ops[0].kind == renewal {
-		arguments[3] = ops[0].claim.hold // the cluster client routes by the first key, and does not follow pointers
+	switch answer := run.Val()[step].(type) {
+	case int64:
+		return answer, nil
+	case string:
+		return 0, replyError(answer)
 	}
-	return scriptRun{redis.NewSliceCmd(ctx, arguments...), ops}
-}
-
-// storeResults gives each operation its result.
-func (run scriptRun) storeResults(sent time.Time, m *markers) {
-	var evidence driver.Evidence
-	if run.Err() == nil {
-		evidence = m.ofSteps(run.Val()[len(run.ops):])
-	}
-	for i, op := range run.ops {
-		if op.sent, op.result, op.err = sent, 0, run.Err(); op.err != nil {
-			continue
-		}
-		switch answer := run.Val()[i].(type) {
-		case int64:
-			op.result, op.evidence = answer, evidence
-		case string:
-			op.err = replyError(answer)
-		default:
-			op.err = replyError("the script gave no result")
-		}
-	}
+	return 0, replyError("the script gave no result")
 }

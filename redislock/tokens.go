@@ -3,6 +3,8 @@ package redislock
 import (
 	"cmp"
 	"context"
+	"slices"
+	"strconv"
 	"sync"
 
 	"github.com/distlock/distlock/driver"
@@ -12,28 +14,30 @@ import (
 const maxSequence = 1 << 53
 
 func (s *store) RaiseName(ctx context.Context, held driver.Claim, above int64) error {
-	return s.run(ctx, &operation{claim: held.(*claim), kind: raise, above: above})
+	return s.run(ctx, newRaise(held.(*claim), above))
 }
 
-func (s *store) Raise(ctx context.Context, above int64) (highest int64, _ error) {
+func newRaise(c *claim, above int64) *operation {
+	return &operation{claim: c, step: stepRaise + strconv.FormatInt(above, 10), durable: above > 0}
+}
+
+func (s *store) Raise(ctx context.Context, above int64) (int64, error) {
 	// A Cluster has a counter in each slot. The raises run together, so that they are batched.
 	tags := s.layout.tags()
-	ops, failures := make([]operation, len(tags)), make([]error, min(len(tags), batchLimit))
+	workers := min(len(tags), batchLimit)
+	highest, failures := make([]int64, workers), make([]error, workers)
 	var raising sync.WaitGroup
-	for worker := range failures {
+	for worker := range workers {
 		raising.Go(func() {
-			for i := worker; i < len(tags) && failures[worker] == nil; i += len(failures) {
-				ops[i] = operation{claim: &claim{store: s, keys: s.layout.counterKeys(tags[i])}, kind: raise, above: above}
-				failures[worker] = s.run(ctx, &ops[i])
+			for i := worker; i < len(tags); i += workers {
+				op := newRaise(&claim{store: s, keys: s.layout.counterKeys(tags[i])}, above)
+				if failures[worker] = s.run(ctx, op); failures[worker] != nil {
+					return
+				}
+				highest[worker] = max(highest[worker], op.result)
 			}
 		})
 	}
 	raising.Wait()
-	if err := cmp.Or(failures...); err != nil {
-		return 0, err
-	}
-	for i := range ops {
-		highest = max(highest, ops[i].result)
-	}
-	return highest, nil
+	return slices.Max(highest), cmp.Or(failures...)
 }
