@@ -3,6 +3,8 @@ package distlock_test
 import (
 	"context"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -105,17 +107,76 @@ func TestLossInOneStoreOfAMoveKeepsTheOtherForTheMargin(t *testing.T) {
 	})
 }
 
+// openQuorum reaches each server through the link in its place.
+func openQuorum(t *testing.T, servers []*simulation, links ...*simstore.Link) *distlock.Locker {
+	return locktest.New(t, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
+		var members []*joint.Member
+		for i, s := range servers {
+			server := locktest.Succeeds(s.Connector(links[i])(ctx, config))(t)
+			members = append(members, &joint.Member{Conn: lazy.Connected(&lazy.Store{Driver: server, Info: server.Info()})})
+		}
+		return joint.NewQuorum(ctx, members, config)
+	})
+}
+
+func TestSickServerDoesNotSlowAQuorum(t *testing.T) {
+	// The second server is a little further away, so a release reaches the first one sooner.
+	near, far := fault{There: 100 * time.Microsecond}, fault{There: 300 * time.Microsecond}
+	grants := func(third fault) (count int64) {
+		synctest.Test(t, func(t *testing.T) {
+			servers := []*simulation{newSimulation(), newSimulation(), newSimulation()}
+			var granted atomic.Int64
+			var turns sync.WaitGroup
+			for range 2 {
+				links := []*simstore.Link{{}, {}, {}}
+				quorum := openQuorum(t, servers, links...)
+				links[0].Inject(near)
+				links[1].Inject(far, "release")
+				links[2].Inject(third)
+				turns.Go(func() {
+					work := func(context.Context) error { granted.Add(1); time.Sleep(time.Millisecond); return nil }
+					for ctx := locktest.Within(t, 300*time.Millisecond); quorum.Do(ctx, "job", work) == nil; {
+					}
+					for _, link := range links {
+						link.Heal()
+					}
+				})
+			}
+			turns.Wait()
+			count = granted.Load()
+		})
+		return count
+	}
+	healthy := grants(near)
+	for sickness, third := range map[string]fault{"frozen": simstore.Stall, "slow": {There: 15 * time.Millisecond, Back: 15 * time.Millisecond}} {
+		if sick := grants(third); healthy < 100 || sick < healthy*3/4 {
+			t.Errorf("%d grants with a %s server, and %d without", sick, sickness, healthy)
+		}
+	}
+}
+
+// The holder could not reach the third server, so the waiter gets that one, after the others have turned it down.
+func TestWaiterGivesUpAMinorityThatCameLate(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		servers := []*simulation{newSimulation(), newSimulation(), newSimulation()}
+		broken, slow := new(simstore.Link), new(simstore.Link)
+		holder := openQuorum(t, servers, new(simstore.Link), new(simstore.Link), broken)
+		other := openQuorum(t, servers, new(simstore.Link), new(simstore.Link), slow)
+		broken.Inject(simstore.Outage)
+		locktest.Lock(t, holder, "job")
+		slow.Inject(fault{Back: 10 * time.Millisecond})
+		queue(t.Context(), other, "job")
+		elapse(100 * time.Millisecond)
+		if slow.Count("release") == 0 {
+			t.Error("the waiter keeps the third server from the holder")
+		}
+	})
+}
+
 func TestQuorumReleasesAMinorityOnceItIsBack(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		servers := []*simulation{newSimulation(), newSimulation(), newSimulation()}
-		quorum := locktest.New(t, func(ctx context.Context, config driver.Config) (driver.Driver, error) {
-			var members []*joint.Member
-			for _, s := range servers {
-				server := locktest.Succeeds(s.Connector(s.Link)(ctx, config))(t)
-				members = append(members, &joint.Member{Conn: lazy.Connected(&lazy.Store{Driver: server, Info: server.Info()})})
-			}
-			return joint.NewQuorum(ctx, members, config)
-		})
+		quorum := openQuorum(t, servers, servers[0].Link, servers[1].Link, servers[2].Link)
 		for _, s := range servers {
 			lease := locktest.Lock(t, quorum, "job")
 			synctest.Wait()

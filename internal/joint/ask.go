@@ -13,23 +13,29 @@ import (
 )
 
 const (
-	// grace is how long the rest of a quorum is awaited once a majority has answered, in addition to the time that the majority took.
-	grace = 50 * time.Millisecond
+	// linger is how long the rest of a quorum is usually awaited once a majority has answered.
+	linger = 50 * time.Millisecond
 	// backlogLimit is the most requests that may wait for one server of a quorum, which may hang while the others go on.
 	backlogLimit = 4096
 )
 
 var errNoAnswer = fmt.Errorf("%w: no answer in time", driver.ErrUnavailable)
 
-type everyServerKey struct{}
-
-// WithEveryServer makes a quorum wait for a slow minority too, for a third of the timeout.
-// The checks at Open use it, because they would miss a server that answers after the majority.
-func WithEveryServer(ctx context.Context) context.Context {
-	return context.WithValue(ctx, everyServerKey{}, true)
+// A patience says what becomes of the calls that are still running once enough members have answered.
+type patience struct {
+	// They are awaited for as long again as the others took, and for linger on top, or until woken receives.
+	linger time.Duration
+	woken  <-chan struct{}
+	// After that they go on in the background, until life ends.
+	life context.Context
 }
 
-func wantsEveryServer(ctx context.Context) bool { return ctx.Value(everyServerKey{}) != nil }
+func usual(life context.Context) patience { return patience{linger: linger, life: life} }
+
+// thorough is for the checks at Open, which would miss a server that answers after the majority.
+func (d *Driver) thorough(life context.Context) patience {
+	return patience{linger: d.config.Timeout / 3, life: life}
+}
 
 type answer[T any] struct {
 	value T
@@ -39,11 +45,13 @@ type answer[T any] struct {
 // answers has one answer for each member.
 type answers[T any] []answer[T]
 
-// ask runs call for every member at once. It returns as soon as enough members have given a value that
-// decisive accepts, or too many have failed. Otherwise it waits for all, but not long for a minority.
-//
-// The calls that are still running then go on until ctx's deadline or the end of parent. If ctx ends first, they are cancelled.
-func ask[T any](ctx, parent context.Context, d *Driver, decisive func(T) bool, call func(ctx context.Context, member int) (T, error)) answers[T] {
+// ask runs call for every member at once, under ctx's deadline. If ctx ends before it returns, it cancels the calls.
+// It returns as soon as too many have failed, or enough have answered and settled accepts the answers so far.
+// Otherwise, or if settled is nil, it waits for the rest as patience says.
+func ask[T any](
+	ctx context.Context, d *Driver, patience patience, settled func(answers[T]) bool,
+	call func(ctx context.Context, member int) (T, error),
+) answers[T] {
 	type arrival struct {
 		member int
 		answer[T]
@@ -55,9 +63,10 @@ func ask[T any](ctx, parent context.Context, d *Driver, decisive func(T) bool, c
 	}
 	for i, member := range d.members {
 		all[i].err = errNoAnswer
-		bounded, cancel := context.WithDeadline(parent, deadline)
+		bounded, cancel := context.WithDeadline(patience.life, deadline)
 		defer context.AfterFunc(ctx, cancel)()
-		if member.inFlight.Add(1) > backlogLimit && !d.isMove() {
+		backlog := member.inFlight.Add(1)
+		if backlog > backlogLimit && d.spare > 0 {
 			cancel() // the call still runs, so that the member's driver can forget a claim
 		}
 		finish := func(value T, err error) {
@@ -73,25 +82,25 @@ func ask[T any](ctx, parent context.Context, d *Driver, decisive func(T) bool, c
 		}
 	}
 
-	var graceOver <-chan time.Time
-	extra := grace
-	if decisive == nil && wantsEveryServer(ctx) {
-		extra = d.config.Timeout / 3
-	}
-	for accepted, answered, failed := 0, 0, 0; accepted < d.need && failed <= len(all)-d.need && answered+failed < len(all); {
+	var lingered <-chan time.Time
+	var woken <-chan struct{}
+	for answered, failed := 0, 0; failed <= d.spare && answered+failed < len(all); {
 		select {
 		case a := <-arrivals:
-			if all[a.member] = a.answer; a.err != nil {
+			all[a.member] = a.answer
+			if a.err != nil {
 				failed++
 				continue
 			}
-			if decisive != nil && decisive(a.value) {
-				accepted++
+			answered++
+			if answered >= d.need && settled != nil && settled(all) {
+				return all
+			} else if answered == d.need {
+				lingered, woken = time.After(patience.linger+time.Since(began)), patience.woken
 			}
-			if answered++; answered == d.need && answered+failed < len(all) {
-				graceOver = time.After(extra + time.Since(began))
-			}
-		case <-graceOver:
+		case <-lingered:
+			return all
+		case <-woken:
 			return all
 		case <-ctx.Done():
 			return all
@@ -101,8 +110,11 @@ func ask[T any](ctx, parent context.Context, d *Driver, decisive func(T) bool, c
 }
 
 // askStores is ask for a request that belongs to no claim.
-func askStores[T any](ctx context.Context, d *Driver, decisive func(T) bool, call func(ctx context.Context, store *lazy.Store, member int) (T, error)) answers[T] {
-	return ask(ctx, d.life, d, decisive, func(ctx context.Context, member int) (none T, _ error) {
+func askStores[T any](
+	ctx context.Context, d *Driver, settled func(answers[T]) bool,
+	call func(ctx context.Context, store *lazy.Store, member int) (T, error),
+) answers[T] {
+	return ask(ctx, d, usual(d.life), settled, func(ctx context.Context, member int) (none T, _ error) {
 		store, err := d.members[member].Conn.Get(ctx)
 		if err != nil {
 			return none, err
@@ -112,6 +124,7 @@ func askStores[T any](ctx context.Context, d *Driver, decisive func(T) bool, cal
 }
 
 func always[T any](T) bool { return true }
+func isTrue(b bool) bool   { return b }
 
 func (m *Member) explain(err error) error {
 	if err == nil {
@@ -147,7 +160,8 @@ func (all answers[T]) failure(d *Driver) error {
 	outage, refusals := errNoAnswer, 0
 	for _, a := range all {
 		if a.err != nil && !errors.Is(a.err, driver.ErrUnavailable) {
-			if refusals++; refusals > len(all)-d.need {
+			refusals++
+			if refusals > d.spare {
 				return a.err
 			}
 		} else if a.err != nil && !errors.Is(a.err, errNoAnswer) {

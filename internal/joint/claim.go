@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // A claim has one part for each member, in the members' order.
@@ -28,27 +29,26 @@ type claim struct {
 	first    driver.Status
 	restart  atomic.Bool
 
-	// For a quorum: until when the claim may keep a minority of the servers, and whether it is taking more after its grant.
-	splitUntil time.Time
-	completing atomic.Bool
+	// For a quorum.
+	splitUntil time.Time     // until when the claim may keep a minority of the servers
+	woken      chan struct{} // a server has had news since the Try began
+	waiting    atomic.Bool   // a Try has ended without a majority, and no other has begun
+	completing atomic.Bool   // the claim is taking more servers after its grant
 }
 
 // NewClaim implements [driver.Driver].
 func (d *Driver) NewClaim(request driver.Request) (driver.Claim, error) {
 	request.Label = cmp.Or(request.Label, d.config.Owner.Label) // inspection matches the parts by their owner
-	c := &claim{driver: d, request: request, reversed: d.reversed.Load()}
+	c := &claim{driver: d, request: request, woken: make(chan struct{}, 1)}
 	c.live, c.end = context.WithCancel(d.life)
 	for _, member := range d.members {
-		c.parts = append(c.parts, &part{whole: c, member: member, turn: make(chan struct{}, 1)})
+		c.parts = append(c.parts, &part{whole: c, member: member, turn: tasks.NewMutex()})
 	}
 	return c, nil
 }
 
 func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
-	if c.driver.isMove() {
-		return c.tryInOrder(ctx, wait)
-	}
-	return c.tryAtOnce(ctx, wait)
+	return c.driver.policy.try(ctx, c, wait)
 }
 
 // grant settles the sequence of a claim that holds on enough stores, and returns the answer to its Try.
@@ -59,7 +59,9 @@ func (c *claim) grant(ctx context.Context, sequence int64, recheck time.Duration
 	} else if err := d.checkRange(sequence); err != nil {
 		return driver.Status{}, err
 	}
-	expiries := ask(ctx, c.live, d, always, func(ctx context.Context, i int) (time.Time, error) { return c.parts[i].confirm(ctx, sequence) })
+	expiries := ask(ctx, d, usual(c.live), always, func(ctx context.Context, i int) (time.Time, error) {
+		return c.parts[i].confirm(ctx, sequence)
+	})
 	if err := expiries.failure(d); err != nil {
 		return driver.Status{}, err
 	}
@@ -80,12 +82,15 @@ func earliest(expiries answers[time.Time]) (first time.Time) {
 
 // withdraw releases every part. It returns, for each, whether it held until then.
 func (c *claim) withdraw(ctx context.Context) answers[bool] {
+	d := c.driver
 	for _, p := range c.parts {
 		p.withdrawn.Store(true)
 	}
-	return ask(ctx, c.driver.life, c.driver, func(lasted bool) bool { return lasted }, func(ctx context.Context, i int) (bool, error) {
+	// The other servers matter only if they could show that a hold has lasted.
+	settled := func(all answers[bool]) bool { return !c.granted.Load() || all.count(isTrue) >= d.need }
+	return ask(ctx, d, usual(d.life), settled, func(ctx context.Context, i int) (bool, error) {
 		lasted, err := c.parts[i].release(ctx)
-		if err != nil && !c.driver.isMove() && c.live.Err() != nil {
+		if err != nil && d.spare > 0 && c.live.Err() != nil {
 			c.parts[i].releaseLater()
 		}
 		return lasted, err
@@ -99,7 +104,7 @@ func (c *claim) Release(ctx context.Context) error {
 	if err := released.failure(c.driver); err != nil {
 		return err
 	}
-	if gone := released.count(func(lasted bool) bool { return !lasted }); c.granted.Load() && gone > len(c.parts)-c.driver.need {
+	if gone := released.count(always) - released.count(isTrue); c.granted.Load() && gone > c.driver.spare {
 		return driver.ErrLost
 	}
 	return nil

@@ -39,11 +39,7 @@ func (d *Driver) Inspect(ctx context.Context, name string) (claimants []driver.C
 	holder := -1
 	for i, s := range sightings {
 		claimant, holds := s.merge(d)
-		if d.isMove() { // a process that uses one store holds there alone
-			claimant.Held = holds == len(s)
-		} else {
-			claimant.Held = holds > 0 && holds+len(lines)-lines.count(always) >= d.need
-		}
+		claimant.Held = d.policy.holds(len(s), holds, len(lines)-lines.count(always))
 		// A claim may hold one store on its way to the next, behind a holder that came earlier.
 		claimants = append(claimants, claimant)
 		if claimant.Held && (holder < 0 || claimant.Since.Before(claimants[holder].Since)) {
@@ -126,7 +122,7 @@ func (d *Driver) Break(ctx context.Context, name string, holder driver.Claimant)
 		}
 		return true, err
 	})
-	if err := broken.failure(d); err != nil || broken.count(func(found bool) bool { return found }) > 0 {
+	if err := broken.failure(d); err != nil || broken.count(isTrue) > 0 {
 		return err
 	}
 	return driver.ErrLost

@@ -8,9 +8,7 @@ package joint
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -18,13 +16,6 @@ import (
 	"github.com/distlock/distlock/internal/failure"
 	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/tasks"
-)
-
-const (
-	// The stores are levelled every levelInterval, or less often if that would take more than one part in levelRest of the time.
-	levelInterval = 10 * time.Second
-	levelRest     = 100
-	levelTimeout  = time.Minute
 )
 
 // A Member is one of the stores.
@@ -36,46 +27,58 @@ type Member struct {
 	inFlight, unreleased atomic.Int32
 }
 
+// A policy is what a move and a quorum do differently, apart from how many members they need.
+type policy interface {
+	// try is the claim's Try.
+	try(ctx context.Context, c *claim, wait bool) (driver.Status, error)
+	// refresh runs before each levelling.
+	refresh(ctx context.Context) error
+	// holds judges a claim that some members show, and that holds on some of those. silent members did not answer.
+	holds(shown, holding, silent int) bool
+	// close closes the members if they belong to the driver.
+	close(ctx context.Context) error
+}
+
 // A Driver serves one Locker from several stores.
 type Driver struct {
+	policy  policy
 	members []*Member
-	need    int // how many members must agree
-	config  driver.Config
-	info    driver.Info
-
-	// findOrder is set for a move. It reports whether the second member is taken first.
-	findOrder func(context.Context) (reversed bool, err error)
-	reversed  atomic.Bool
+	// need members must agree, and the spare ones may fail.
+	need, spare int
+	config      driver.Config
+	info        driver.Info
 
 	life  context.Context
 	end   context.CancelFunc
 	tasks tasks.Group
 }
 
-// NewMove returns a driver that holds on both members, which the caller closes afterwards. findOrder
-// must give the same order in every process, however that process lists the members.
-func NewMove(ctx context.Context, from, to *Member, config driver.Config, findOrder func(context.Context) (reversed bool, err error)) (driver.Driver, error) {
-	d := &Driver{members: []*Member{from, to}, need: 2, config: config, findOrder: findOrder}
-	return d, d.start(ctx)
-}
-
-// NewQuorum returns a driver that holds on a majority of members, and closes them. Their claims must allow Try after a grant.
-func NewQuorum(ctx context.Context, members []*Member, config driver.Config) (driver.Driver, error) {
-	d := &Driver{members: members, need: len(members)/2 + 1, config: config}
-	return d, d.start(ctx)
-}
-
-func (d *Driver) isMove() bool { return d.findOrder != nil }
-
-func (d *Driver) start(ctx context.Context) (err error) {
+func start(ctx context.Context, p policy, members []*Member, need int, config driver.Config) (_ *Driver, err error) {
+	d := &Driver{policy: p, members: members, need: need, spare: len(members) - need, config: config}
 	d.life, d.end = context.WithCancel(context.Background())
 	defer func() {
 		if err != nil {
 			_ = d.Close(ctx)
 		}
 	}()
-	stores := askStores(WithEveryServer(ctx), d, nil, func(_ context.Context, store *lazy.Store, _ int) (*lazy.Store, error) { return store, nil })
-	d.info = driver.Info{Results: d, Inspector: d, Tokens: d}
+	if err := d.connect(ctx); err != nil {
+		return nil, err
+	}
+	if !config.InspectOnly {
+		if err := d.level(ctx); err != nil {
+			return nil, err
+		}
+		d.tasks.Go(d.keepLevel)
+	}
+	return d, nil
+}
+
+// connect finds out what the members have in common.
+func (d *Driver) connect(ctx context.Context) error {
+	stores := ask(ctx, d, d.thorough(d.life), nil, func(ctx context.Context, i int) (*lazy.Store, error) {
+		return d.members[i].Conn.Get(ctx)
+	})
+	d.info = driver.Info{Results: d, Tokens: d}
 	var kept []driver.Guarantees
 	for i, found := range stores {
 		switch store := found.value; {
@@ -83,29 +86,21 @@ func (d *Driver) start(ctx context.Context) (err error) {
 			return found.err
 		case found.err != nil:
 		case store.Tokens == nil:
-			return fmt.Errorf("%s: %w", d.members[i].Name, failure.Unsupported("tokens that can be raised"))
+			return d.members[i].explain(failure.Unsupported("tokens that can be raised"))
 		default:
 			kept = append(kept, store.Guarantees)
-			d.info.TTL, d.info.MaxSequence = least(d.info.TTL, store.TTL), least(d.info.MaxSequence, store.MaxSequence)
+			d.info.TTL = least(d.info.TTL, store.TTL)
+			d.info.MaxSequence = least(d.info.MaxSequence, store.MaxSequence)
 			d.info.MaxInFlight = max(d.info.MaxInFlight, store.MaxInFlight)
 		}
 	}
 	if err := stores.failure(d); err != nil {
 		return err
 	}
-	if d.info.Guarantees = KeptByAll(kept...); !d.isMove() {
-		d.info.Guarantees = KeptByQuorum(d.info.Guarantees)
+	d.info.Guarantees = KeptByAll(kept...)
+	if d.info.Guarantees.Inspection {
+		d.info.Inspector = d
 	}
-	if !d.info.Guarantees.Inspection {
-		d.info.Inspector = nil
-	}
-	if d.config.InspectOnly {
-		return nil
-	}
-	if err := d.level(ctx); err != nil {
-		return err
-	}
-	d.tasks.Go(d.keepLevel)
 	return nil
 }
 
@@ -115,18 +110,14 @@ func KeptByAll(stores ...driver.Guarantees) driver.Guarantees {
 	for _, g := range stores[1:] {
 		all = driver.Guarantees{
 			AcrossProcesses: all.AcrossProcesses && g.AcrossProcesses, AcrossMachines: all.AcrossMachines && g.AcrossMachines,
-			Expiry: all.Expiry && g.Expiry, Fencing: all.Fencing && g.Fencing, Fair: all.Fair && g.Fair, Quiet: all.Quiet && g.Quiet,
-			SurvivesReconnect: all.SurvivesReconnect && g.SurvivesReconnect, Readers: all.Readers && g.Readers,
-			Permits: all.Permits && g.Permits, Inspection: all.Inspection && g.Inspection, ResultBytes: min(all.ResultBytes, g.ResultBytes),
+			Expiry: all.Expiry && g.Expiry, Fencing: all.Fencing && g.Fencing,
+			Fair: all.Fair && g.Fair, Quiet: all.Quiet && g.Quiet,
+			SurvivesReconnect: all.SurvivesReconnect && g.SurvivesReconnect,
+			Readers:           all.Readers && g.Readers, Permits: all.Permits && g.Permits,
+			Inspection: all.Inspection && g.Inspection, ResultBytes: min(all.ResultBytes, g.ResultBytes),
 		}
 	}
 	return all
-}
-
-// KeptByQuorum returns what a quorum of such servers keeps. Their queues can differ in order, and three majorities can share two permits.
-func KeptByQuorum(server driver.Guarantees) driver.Guarantees {
-	server.Fair, server.Permits = false, false
-	return server
 }
 
 // least returns the lesser of two limits, where 0 means that there is none.
@@ -143,20 +134,12 @@ func (d *Driver) Info() driver.Info { return d.info }
 // Close implements [driver.Driver].
 func (d *Driver) Close(ctx context.Context) error {
 	// A release is reported at a majority, so the rest of it may still be on its way.
-	for limit := time.Now().Add(2 * grace); time.Now().Before(limit); time.Sleep(time.Millisecond) {
+	for limit := time.Now().Add(2 * linger); time.Now().Before(limit); time.Sleep(time.Millisecond) {
 		if !slices.ContainsFunc(d.members, func(m *Member) bool { return m.inFlight.Load() > 0 }) {
 			break
 		}
 	}
 	d.end()
-	failures := make([]error, len(d.members))
-	var closing sync.WaitGroup
-	for i, member := range d.members {
-		if !d.isMove() {
-			closing.Go(func() { failures[i] = member.Conn.Close(ctx) })
-		}
-	}
-	closing.Wait()
-	d.tasks.Close(ctx)
-	return errors.Join(failures...)
+	defer d.tasks.Close(ctx)
+	return d.policy.close(ctx)
 }

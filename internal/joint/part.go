@@ -11,6 +11,7 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/failure"
 	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 var errNotHeld = fmt.Errorf("%w: the hold ended before its token was settled", driver.ErrUnavailable)
@@ -20,45 +21,45 @@ type part struct {
 	whole  *claim
 	member *Member
 
-	// turn is full while a request runs, and guards stored and status.
-	turn   chan struct{}
+	// turn is held while a request runs, and guards stored and status.
+	turn   tasks.Mutex
 	stored driver.Claim // nil before the first try, and after a release
 	status driver.Status
 
 	// withdrawn means that stored must be released, and must not be counted or tried again.
 	withdrawn      atomic.Bool
 	releasingLater atomic.Bool
+	// holding is status.Held, for those who do not have the turn.
+	holding atomic.Bool
 	// confirmed is stored, while that holds and its store has been raised. Only such a part is renewed.
 	confirmed atomic.Pointer[driver.Claim]
 }
 
 // Wake implements [driver.Listener].
-func (p *part) Wake() { p.whole.request.Listener.Wake() }
+func (p *part) Wake() {
+	select {
+	case p.whole.woken <- struct{}{}:
+	default:
+	}
+	p.whole.request.Listener.Wake()
+}
 
 // Lost implements [driver.Listener]. A quorum may do without this part, which its next renewal shows.
 func (p *part) Lost() {
-	if p.whole.driver.isMove() {
+	if p.whole.driver.spare == 0 {
 		p.whole.restart.Store(true)
 		p.whole.request.Listener.Lost()
 	}
 	p.Wake()
 }
 
+// takeTurn takes a free turn even if ctx has ended, so that the member's driver still hears of a release.
 func (p *part) takeTurn(ctx context.Context) error {
-	select {
-	case p.turn <- struct{}{}:
+	if p.turn.TryLock() {
 		return nil
-	default: // a free turn is taken even if ctx has ended
 	}
-	select {
-	case p.turn <- struct{}{}:
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	return p.turn.Lock(ctx)
 }
-
-func (p *part) endTurn() { <-p.turn }
 
 func (p *part) try(ctx context.Context, wait bool) (driver.Status, error) {
 	store, err := p.member.Conn.Get(ctx)
@@ -68,10 +69,11 @@ func (p *part) try(ctx context.Context, wait bool) (driver.Status, error) {
 	if err := p.takeTurn(ctx); err != nil {
 		return driver.Status{}, err
 	}
-	defer p.endTurn()
+	defer p.turn.Unlock()
+	_, err = p.releaseInTurn(ctx)
 	// The claim's end is checked last, because nothing would release what is made after it.
-	if _, err := p.releaseInTurn(ctx); cmp.Or(err, p.whole.live.Err()) != nil {
-		return driver.Status{}, cmp.Or(err, context.Canceled)
+	if err := cmp.Or(err, p.whole.live.Err()); err != nil {
+		return driver.Status{}, err
 	}
 	if p.stored == nil {
 		request := p.whole.request
@@ -85,6 +87,10 @@ func (p *part) try(ctx context.Context, wait bool) (driver.Status, error) {
 	status, err := p.stored.Try(ctx, wait)
 	if err == nil {
 		p.status = status
+		had := p.holding.Swap(status.Held)
+		if status.Held && !had && p.whole.waiting.Load() {
+			p.Wake() // the claim's Try did not wait for this answer
+		}
 	}
 	return status, err
 }
@@ -98,7 +104,7 @@ func (p *part) renew(ctx context.Context) error {
 	if err := p.takeTurn(ctx); err != nil {
 		return err
 	}
-	defer p.endTurn()
+	defer p.turn.Unlock()
 	renewed := store.Driver.Renew(ctx, []driver.Claim{p.stored})[0]
 	if renewed.Err == nil {
 		p.status.Expires = renewed.Expires
@@ -113,7 +119,7 @@ func (p *part) confirm(ctx context.Context, sequence int64) (time.Time, error) {
 	if err := p.takeTurn(ctx); err != nil {
 		return time.Time{}, err
 	}
-	defer p.endTurn()
+	defer p.turn.Unlock()
 	stored := p.stored
 	if !p.status.Held || p.withdrawn.Load() {
 		return time.Time{}, errNotHeld
@@ -133,7 +139,7 @@ func (p *part) release(ctx context.Context) (lasted bool, err error) {
 	if err := p.takeTurn(ctx); err != nil {
 		return false, err
 	}
-	defer p.endTurn()
+	defer p.turn.Unlock()
 	return p.releaseInTurn(ctx)
 }
 
@@ -142,6 +148,7 @@ func (p *part) releaseInTurn(ctx context.Context) (lasted bool, err error) {
 		return false, nil
 	}
 	p.confirmed.Store(nil)
+	p.holding.Store(false)
 	if err = p.stored.Release(ctx); err != nil && !errors.Is(err, driver.ErrLost) {
 		p.withdrawn.Store(true)
 		return false, err

@@ -8,6 +8,7 @@ import (
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const (
@@ -19,18 +20,43 @@ const (
 	completeAfter = 100 * time.Millisecond
 )
 
+// quorum is the policy that needs a majority of its members.
+type quorum []*Member
+
+// NewQuorum returns a driver that holds on a majority of members, and closes them.
+// Their claims must allow Try after a grant.
+func NewQuorum(ctx context.Context, members []*Member, config driver.Config) (driver.Driver, error) {
+	d, err := start(ctx, quorum(members), members, len(members)/2+1, config)
+	if err != nil {
+		return nil, err
+	}
+	d.info.Guarantees = KeptByQuorum(d.info.Guarantees)
+	return d, nil
+}
+
+// KeptByQuorum returns what a quorum of such servers keeps.
+// Their queues can differ in order, and three majorities can share two permits.
+func KeptByQuorum(server driver.Guarantees) driver.Guarantees {
+	server.Fair, server.Permits = false, false
+	return server
+}
+
+func (quorum) refresh(context.Context) error { return nil }
+
+func (q quorum) holds(_, holding, silent int) bool { return holding > 0 && holding+silent > len(q)/2 }
+
+func (q quorum) close(ctx context.Context) error {
+	return tasks.All(q, func(member *Member) error { return member.Conn.Close(ctx) })
+}
+
 func held(status driver.Status) bool { return status.Held }
 
-// tryAtOnce queues on every server. The queues may differ in order, so a claim that
+// try queues on every server. The queues may differ in order, so a claim that
 // gets only a minority soon leaves them all, and comes back after a random pause.
-func (c *claim) tryAtOnce(ctx context.Context, wait bool) (driver.Status, error) {
-	d, decisive := c.driver, held
-	if wantsEveryServer(ctx) {
-		decisive = nil
-	}
+func (quorum) try(ctx context.Context, c *claim, wait bool) (driver.Status, error) {
 	for attempt := 1; ; attempt++ {
 		began := time.Now()
-		statuses := ask(ctx, c.live, d, decisive, func(ctx context.Context, i int) (driver.Status, error) { return c.parts[i].try(ctx, wait) })
+		d, statuses := c.driver, c.tryAll(ctx, wait)
 		var sequence int64
 		var recheck time.Duration
 		for _, a := range statuses {
@@ -41,7 +67,7 @@ func (c *claim) tryAtOnce(ctx context.Context, wait bool) (driver.Status, error)
 		switch {
 		case holds >= d.need:
 			return c.grant(ctx, sequence, completeAfter)
-		case holds == 0:
+		case holds == 0 && !slices.ContainsFunc(c.parts, (*part).isTaken):
 			c.splitUntil = time.Time{}
 			return driver.Status{Recheck: recheck}, err
 		case wait && err == nil && c.splitUntil.IsZero():
@@ -51,7 +77,8 @@ func (c *claim) tryAtOnce(ctx context.Context, wait bool) (driver.Status, error)
 			return driver.Status{Recheck: left}, nil
 		}
 		c.splitUntil = time.Time{}
-		if c.withdraw(ctx); wait || err != nil || attempt == splitAttempts {
+		c.withdraw(ctx)
+		if wait || err != nil || attempt == splitAttempts {
 			return driver.Status{Recheck: pause}, err
 		}
 		select {
@@ -61,6 +88,33 @@ func (c *claim) tryAtOnce(ctx context.Context, wait bool) (driver.Status, error)
 		}
 	}
 }
+
+// tryAll asks every server. A waiter does not let a slow one keep it from the next handover: it stops
+// waiting for answers once it cannot win, or once a server wakes it. If a late answer is a hold, that wakes it too.
+func (c *claim) tryAll(ctx context.Context, wait bool) answers[driver.Status] {
+	d, patience := c.driver, usual(c.live)
+	settled := func(all answers[driver.Status]) bool {
+		holds := all.count(held)
+		return holds >= d.need || wait && all.count(always)-holds > d.spare
+	}
+	if ctx.Value(thoroughKey{}) != nil {
+		patience, settled = d.thorough(c.live), nil
+	} else if wait {
+		patience.woken = c.woken
+	}
+	c.waiting.Store(false)
+	select {
+	case <-c.woken:
+	default:
+	}
+	statuses := ask(ctx, d, patience, settled, func(ctx context.Context, i int) (driver.Status, error) {
+		return c.parts[i].try(ctx, wait)
+	})
+	c.waiting.Store(statuses.count(held) < d.need)
+	return statuses
+}
+
+func (p *part) isTaken() bool { return p.holding.Load() && !p.withdrawn.Load() }
 
 // releaseLater repeats a release until the part has expired anyway. The core does not, once a majority has
 // answered, and parts that were left on different servers would together block the name.
@@ -98,7 +152,7 @@ func (c *claim) complete() {
 	}
 	d.tasks.Go(func() {
 		defer c.completing.Store(false)
-		ask(c.live, c.live, d, nil, func(ctx context.Context, i int) (time.Time, error) {
+		ask(c.live, d, usual(c.live), nil, func(ctx context.Context, i int) (time.Time, error) {
 			p := c.parts[i]
 			if p.confirmed.Load() != nil {
 				return time.Time{}, nil

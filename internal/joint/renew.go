@@ -41,7 +41,7 @@ func (d *Driver) Renew(ctx context.Context, claims []driver.Claim) []driver.Rene
 		}
 	}
 	for i, c := range claims {
-		if !d.isMove() && !errors.Is(results[i].Err, driver.ErrLost) {
+		if d.spare > 0 && !errors.Is(results[i].Err, driver.ErrLost) {
 			c.(*claim).complete()
 		}
 	}
@@ -61,7 +61,7 @@ func (d *Driver) judge(expiries answers[time.Time]) driver.Renewal {
 	switch {
 	case expiries.count(always) >= d.need:
 		return driver.Renewal{Expires: earliest(expiries)}
-	case lost > len(expiries)-d.need:
+	case lost > d.spare:
 		return driver.Renewal{Err: driver.ErrLost}
 	}
 	return driver.Renewal{Err: unknown}
@@ -79,7 +79,8 @@ func (d *Driver) renewOn(ctx context.Context, member int, claims []driver.Claim)
 	}
 	if store := d.members[member].Conn.Current(); len(stored) > 0 && store.TTL > 0 {
 		for i, renewal := range store.Driver.Renew(ctx, stored) {
-			if results[places[i]] = renewal; errors.Is(renewal.Err, driver.ErrLost) {
+			results[places[i]] = renewal
+			if errors.Is(renewal.Err, driver.ErrLost) {
 				claims[places[i]].(*claim).parts[member].confirmed.Store(nil)
 			}
 		}

@@ -10,6 +10,13 @@ import (
 	"github.com/distlock/distlock/internal/lazy"
 )
 
+const (
+	// The stores are levelled every levelInterval, or less often if that would take more than one part in levelRest.
+	levelInterval = 10 * time.Second
+	levelRest     = 100
+	levelTimeout  = time.Minute
+)
+
 // RaiseName implements [driver.Tokens], for a quorum that is one side of a move.
 func (d *Driver) RaiseName(ctx context.Context, held driver.Claim, above int64) error {
 	_, err := held.(*claim).grant(ctx, above, 0)
@@ -49,12 +56,8 @@ func (d *Driver) checkRange(sequence int64) error {
 // level gives every store the highest sequence. Grants alone would miss the tokens that
 // a process on one store takes afterwards, and a server of a quorum that has come back empty.
 func (d *Driver) level(ctx context.Context) error {
-	if d.isMove() {
-		reversed, err := d.findOrder(ctx)
-		if err != nil {
-			return err
-		}
-		d.reversed.Store(reversed)
+	if err := d.policy.refresh(ctx); err != nil {
+		return err
 	}
 	_, err := d.Raise(ctx, 0)
 	return err
@@ -71,7 +74,8 @@ func (d *Driver) keepLevel() {
 		ctx, cancel := context.WithTimeout(d.life, levelTimeout)
 		err := d.level(ctx)
 		cancel()
-		if pause = levelInterval; err == nil {
+		pause = levelInterval
+		if err == nil {
 			pause = min(max(pause, levelRest*time.Since(began)), levelTimeout)
 		} else if d.life.Err() == nil {
 			d.config.Logger.Warn("distlock: the stores' tokens could not be levelled, which will be tried again", "error", err)

@@ -71,6 +71,17 @@ func First[T any](ctx context.Context, targets []string, ask func(context.Contex
 	return failed.value, failed.err
 }
 
+// All calls do for every item at once, waits for the calls, and joins their errors.
+func All[T any](items []T, do func(T) error) error {
+	failures := make([]error, len(items))
+	var calls sync.WaitGroup
+	for i, item := range items {
+		calls.Go(func() { failures[i] = do(item) })
+	}
+	calls.Wait()
+	return errors.Join(failures...)
+}
+
 // Close refuses new tasks, and waits for the others until ctx ends.
 func (g *Group) Close(ctx context.Context) {
 	g.mu.Lock()
