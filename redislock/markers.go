@@ -40,11 +40,12 @@ type markers struct {
 	tags    sync.Map               // the shard names that have been seen
 }
 
-// findShards is for a Cluster. A primary in a minority stops within 1.5 node timeouts, and its replica is promoted after one.
+// findShards is for a Cluster. A primary in a minority stops within 1.5 node
+// timeouts, and a forced failover can promote its replica as soon as it is cut off.
 func (m *markers) findShards(ctx context.Context, some node) {
 	const setting = "cluster-node-timeout"
 	milliseconds, _ := strconv.Atoi(some.ConfigGet(ctx, setting).Val()[setting])
-	m.overlap = cmp.Or(time.Duration(milliseconds)*time.Millisecond, defaultNodeTimeout)/2 + clusterTick
+	m.overlap = cmp.Or(time.Duration(milliseconds)*time.Millisecond, defaultNodeTimeout)*3/2 + clusterTick
 	seen := map[node]bool{}
 	for number := range commonTags {
 		tag := strconv.Itoa(number)
