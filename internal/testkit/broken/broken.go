@@ -148,7 +148,17 @@ func (c *claim) Release(ctx context.Context) error {
 func (s *store) Info() driver.Info {
 	info := s.Driver.Info()
 	info.Results, info.Inspector = results{info.Results, s.flaw}, inspector{info.Inspector, s.flaw}
+	if info.Tokens != nil {
+		info.Tokens = tokens{info.Tokens}
+	}
 	return info
+}
+
+// tokens gives the sound driver its own claims.
+type tokens struct{ driver.Tokens }
+
+func (t tokens) RaiseName(ctx context.Context, held driver.Claim, above int64) error {
+	return t.Tokens.RaiseName(ctx, held.(*claim).Claim, above)
 }
 
 type results struct {
