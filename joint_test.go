@@ -173,6 +173,16 @@ func TestWaiterGivesUpAMinorityThatCameLate(t *testing.T) {
 	})
 }
 
+func TestWaiterWinsWithASlowServerIfItMust(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		servers := []*simulation{newSimulation(), newSimulation(), newSimulation()}
+		quorum := openQuorum(t, servers, servers[0].Link, servers[1].Link, servers[2].Link)
+		locktest.Lock(t, servers[0].open(t), "job") // as if a dead claim had left it
+		servers[2].Inject(fault{There: 15 * time.Millisecond, Back: 15 * time.Millisecond})
+		must(t, locktest.Granted(t, queue(t.Context(), quorum, "job"), time.Second).Unlock(t.Context()))
+	})
+}
+
 func TestQuorumReleasesAMinorityOnceItIsBack(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		servers := []*simulation{newSimulation(), newSimulation(), newSimulation()}

@@ -30,16 +30,17 @@ type claim struct {
 	restart  atomic.Bool
 
 	// For a quorum.
-	splitUntil time.Time     // until when the claim may keep a minority of the servers
-	woken      chan struct{} // a server has had news since the Try began
-	waiting    atomic.Bool   // a Try has ended without a majority, and no other has begun
-	completing atomic.Bool   // the claim is taking more servers after its grant
+	splitUntil  time.Time     // until when the claim may keep a minority of the servers
+	forbearance time.Duration // bounds the pauses of a claim that has a minority, and doubles each time it gives one up
+	woken       chan struct{} // a server has had news since the Try began
+	waiting     atomic.Bool   // a Try has ended without a majority, and no other has begun
+	completing  atomic.Bool   // the claim is taking more servers after its grant
 }
 
 // NewClaim implements [driver.Driver].
 func (d *Driver) NewClaim(request driver.Request) (driver.Claim, error) {
 	request.Label = cmp.Or(request.Label, d.config.Owner.Label) // inspection matches the parts by their owner
-	c := &claim{driver: d, request: request, woken: make(chan struct{}, 1)}
+	c := &claim{driver: d, request: request, woken: make(chan struct{}, 1), forbearance: firstSplitPause}
 	c.live, c.end = context.WithCancel(d.life)
 	for _, member := range d.members {
 		c.parts = append(c.parts, &part{whole: c, member: member, turn: tasks.NewMutex()})

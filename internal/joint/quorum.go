@@ -15,7 +15,8 @@ const (
 	// splitAttempts is how often a TryLock asks while it gets only a minority. Contenders that split the servers would otherwise all fail.
 	splitAttempts = 3
 	// splitPause is how long a waiter keeps a minority, in which time a release may reach the other servers.
-	splitPause = 20 * time.Millisecond
+	// It starts at firstSplitPause, since two waiters that tie while a server is silent hold up each other.
+	firstSplitPause, splitPause = 2 * time.Millisecond, 20 * time.Millisecond
 	// completeAfter is when a hold first tries for the servers that it lacks.
 	completeAfter = 100 * time.Millisecond
 )
@@ -54,6 +55,9 @@ func held(status driver.Status) bool { return status.Held }
 // try queues on every server. The queues may differ in order, so a claim that
 // gets only a minority soon leaves them all, and comes back after a random pause.
 func (quorum) try(ctx context.Context, c *claim, wait bool) (driver.Status, error) {
+	if !wait {
+		c.forbearance = linger
+	}
 	for attempt := 1; ; attempt++ {
 		began := time.Now()
 		d, statuses := c.driver, c.tryAll(ctx, wait)
@@ -63,20 +67,20 @@ func (quorum) try(ctx context.Context, c *claim, wait bool) (driver.Status, erro
 			sequence, recheck = max(sequence, a.value.Sequence), least(recheck, a.value.Recheck)
 		}
 		err, holds := statuses.failure(d), statuses.count(held)
-		pause := rand.N(splitPause) + rand.N(2*time.Since(began)+1) + time.Millisecond
+		pause := rand.N(min(c.forbearance, splitPause)) + rand.N(2*time.Since(began)+1) + time.Millisecond
 		switch {
 		case holds >= d.need:
 			return c.grant(ctx, sequence, completeAfter)
-		case holds == 0 && !slices.ContainsFunc(c.parts, (*part).isTaken):
+		case holds == 0 && c.taken() == 0:
 			c.splitUntil = time.Time{}
 			return driver.Status{Recheck: recheck}, err
 		case wait && err == nil && c.splitUntil.IsZero():
-			c.splitUntil = time.Now().Add(splitPause + pause)
+			c.splitUntil = time.Now().Add(min(c.forbearance, splitPause) + pause)
 		}
 		if left := time.Until(c.splitUntil); left > 0 && err == nil {
 			return driver.Status{Recheck: left}, nil
 		}
-		c.splitUntil = time.Time{}
+		c.splitUntil, c.forbearance = time.Time{}, min(2*c.forbearance, linger)
 		c.withdraw(ctx)
 		if wait || err != nil || attempt == splitAttempts {
 			return driver.Status{Recheck: pause}, err
@@ -101,6 +105,9 @@ func (c *claim) tryAll(ctx context.Context, wait bool) answers[driver.Status] {
 		patience, settled = d.thorough(c.live), nil
 	} else if wait {
 		patience.woken = c.woken
+		if c.taken() < d.need {
+			patience.linger = c.forbearance
+		}
 	}
 	c.waiting.Store(false)
 	select {
@@ -114,7 +121,15 @@ func (c *claim) tryAll(ctx context.Context, wait bool) answers[driver.Status] {
 	return statuses
 }
 
-func (p *part) isTaken() bool { return p.holding.Load() && !p.withdrawn.Load() }
+// taken counts the servers whose latest answer was a hold, whether or not a Try waited for it.
+func (c *claim) taken() (count int) {
+	for _, p := range c.parts {
+		if p.holding.Load() && !p.withdrawn.Load() {
+			count++
+		}
+	}
+	return count
+}
 
 // releaseLater repeats a release until the part has expired anyway. The core does not, once a majority has
 // answered, and parts that were left on different servers would together block the name.
