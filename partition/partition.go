@@ -74,10 +74,11 @@ func Run(ctx context.Context, locker *distlock.Locker, group string, names []str
 			fail(err)
 		}
 	}
-	labels.tasks[r.label()].stop() // the plan stays for now, for a member that has just joined
-	share.assign(working, nil, notice*time.Duration(min(r.others, 1)))
+	labels.tasks[r.label()].stop() // the plan stays a little longer, for a member that has just joined
+	delay := notice * time.Duration(min(r.others, 1))
+	share.assign(working, nil, delay)
+	labels.assign(working, nil, delay)
 	share.running.Wait()
-	labels.assign(working, nil, 0)
 	labels.running.Wait()
 	return fmt.Errorf("partition: group %q: %w", group, errors.Join(context.Cause(working), ctx.Err()))
 }
