@@ -114,7 +114,9 @@ func (c *claim) try(ctx context.Context, interrupt context.CancelFunc, wait bool
 		if err = cmp.Or(err, q.checkOffered(store)); err != nil {
 			return driver.Status{}, err
 		}
-		stored, err = store.Driver.NewClaim(driver.Request{Name: q.name, ID: format.NewClaimID(), Once: q.once, Mode: q.mode, Probe: c.probe, Label: c.label, Listener: c})
+		stored, err = store.Driver.NewClaim(driver.Request{
+			Name: q.name, ID: format.NewClaimID(), Once: q.once, Mode: q.mode, Probe: c.probe, Label: c.label, Listener: c,
+		})
 		if err != nil {
 			return driver.Status{}, err
 		}

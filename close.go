@@ -67,7 +67,8 @@ func (l *Locker) close() error {
 		l.waitUpTo(l.config.TTL+releaseGrace, func() bool { return len(l.claims) == 0 })
 		_ = l.closeDriver() // Close has returned, so there is nobody to tell
 	}()
-	return fmt.Errorf("distlock: close: %d function(s) still running under a lock after %v: make them return when their context ends", running, holderGrace)
+	return fmt.Errorf("distlock: close: %d function(s) still running under a lock after %v: "+
+		"make them return when their context ends", running, holderGrace)
 }
 
 // endTermLocked tells a leader to stop. Its lease stays live meanwhile.

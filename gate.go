@@ -15,7 +15,8 @@ const (
 	newAttempt
 )
 
-// defaultInFlight is how many requests may be in flight before a new attempt must wait. A release waits at twice as many.
+// defaultInFlight is how many requests may be in flight before a new attempt must wait. A release
+// waits at twice as many.
 const defaultInFlight = 256
 
 // A gate bounds a Locker's requests in flight, so that its own waiters cannot cost it a

@@ -96,7 +96,8 @@ func (l *Locker) inspect(ctx context.Context, name string, timeout time.Duration
 func (l *Locker) List(ctx context.Context, prefix string) iter.Seq2[Line, error] {
 	return func(yield func(Line, error) bool) {
 		var inspector driver.Inspector
-		if err := l.inspecting(ctx, inspectionTimeout, func(_ context.Context, found driver.Inspector) error { inspector = found; return nil }); err != nil {
+		keep := func(_ context.Context, found driver.Inspector) error { inspector = found; return nil }
+		if err := l.inspecting(ctx, inspectionTimeout, keep); err != nil {
 			yield(Line{}, failure.Wrap("list", prefix, err))
 			return
 		}

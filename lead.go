@@ -53,10 +53,12 @@ func (m *mutex) campaign(ctx context.Context) (*Lease, error) {
 		lease, err := m.acquire(ctx, false, true)
 		m.served = m.served || err == nil
 		final := func(reason error) bool { return errors.Is(err, reason) }
-		if err == nil || !m.served || ctx.Err() != nil || slices.ContainsFunc([]error{ErrClosed, ErrLocked, ErrUnavailable, ErrCapacity}, final) {
+		if err == nil || !m.served || ctx.Err() != nil ||
+			slices.ContainsFunc([]error{ErrClosed, ErrLocked, ErrUnavailable, ErrCapacity}, final) {
 			return lease, err
 		}
-		m.locker.config.Logger.Warn("distlock: the store refused a candidate for leader, which will try again", "name", m.name, "error", err)
+		m.locker.config.Logger.Warn("distlock: the store refused a candidate for leader, which will try again",
+			"name", m.name, "error", err)
 		select {
 		case <-time.After(failure.Backoff(math.MaxInt, leadPause)):
 		case <-ctx.Done():

@@ -99,7 +99,8 @@ func (lease *Lease) moveToLocked(next leaseState, cause error) bool {
 		return false
 	}
 	l := lease.mutex.locker
-	switch lease.state = next; next {
+	lease.state = next
+	switch next {
 	case leaseLive:
 		if lease.inDo {
 			l.running++
@@ -195,7 +196,8 @@ func (lease *Lease) checkTimeLocked(now time.Time) {
 	c := lease.claim
 	c.checkTimeLocked(now)
 	if lease.pastLimit(now) {
-		lease.revokeLocked(fmt.Errorf("%w: held for longer than its limit of %v", ErrLost, lease.mutex.maxHold), c.locker.config.TTL-lease.sinceLimit(now))
+		lease.revokeLocked(fmt.Errorf("%w: held for longer than its limit of %v", ErrLost, lease.mutex.maxHold),
+			c.locker.config.TTL-lease.sinceLimit(now))
 	}
 }
 

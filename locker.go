@@ -25,7 +25,8 @@ type Locker struct {
 	config  lockerConfig
 	epoch   time.Time // times that are kept in atomics are counted from here
 
-	// accepting ends when Shutdown or Close begins, serving when Close stops renewals, and life just before it closes the driver.
+	// accepting ends when Shutdown or Close begins, serving when Close stops renewals, and life just
+	// before it closes the driver.
 	life, serving, accepting          context.Context
 	endLife, endServing, endAccepting context.CancelFunc
 	goroutines                        sync.WaitGroup

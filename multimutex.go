@@ -35,7 +35,8 @@ func (m *multiMutex) acquire(ctx context.Context, try bool) (*Lease, error) {
 		case !lost || ctx.Err() != nil:
 			return nil, err
 		case try || m.whole.wait > 0 && time.Since(began) >= m.whole.wait:
-			return nil, failure.Wrap("lock", m.whole.name, fmt.Errorf("%w: one name was lost before the last was taken", ErrUnavailable))
+			return nil, failure.Wrap("lock", m.whole.name,
+				fmt.Errorf("%w: one name was lost before the last was taken", ErrUnavailable))
 		}
 	}
 }

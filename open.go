@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/failure"
@@ -61,7 +62,8 @@ func findOpener(scheme string) (driver.Opener, error) {
 	slices.Sort(known)
 	list := strings.Join(slices.Compact(known), ", ")
 	if pkg, ours := schemePackages[scheme]; ours {
-		return nil, fmt.Errorf("the backend for %s:// is not linked in: add import _ %q (known schemes: %s)", scheme, modulePath+"/"+pkg, list)
+		return nil, fmt.Errorf("the backend for %s:// is not linked in: add import _ %q (known schemes: %s)", scheme,
+			modulePath+"/"+pkg, list)
 	}
 	return nil, fmt.Errorf("unknown scheme %q: use one of %s, and import its backend or %q", scheme, list, modulePath+"/all")
 }
@@ -102,19 +104,14 @@ func Open(ctx context.Context, url string, options ...Option) (*Locker, error) {
 
 // takeOptions removes the parameters that every URL takes.
 func takeOptions(target driver.URL) (options []Option, err error) {
-	if text, given := lockurl.Take(target.Params, "ttl"); given {
-		ttl, err := lockurl.ParseDuration(text)
-		if err != nil {
-			return nil, fmt.Errorf("ttl: %w", err)
+	for key, option := range map[string]func(time.Duration) Option{"ttl": WithTTL, "lock_delay": WithLockDelay} {
+		if text, given := lockurl.Take(target.Params, key); given {
+			duration, err := lockurl.ParseDuration(text)
+			if err != nil {
+				return nil, fmt.Errorf("%s: %w", key, err)
+			}
+			options = append(options, option(duration))
 		}
-		options = append(options, WithTTL(ttl))
-	}
-	if text, given := lockurl.Take(target.Params, "lock_delay"); given {
-		delay, err := lockurl.ParseDuration(text)
-		if err != nil {
-			return nil, fmt.Errorf("lock_delay: %w", err)
-		}
-		options = append(options, WithLockDelay(delay))
 	}
 	if prefix, given := lockurl.Take(target.Params, "prefix"); given {
 		options = append(options, WithPrefix(prefix))
@@ -126,7 +123,8 @@ func takeOptions(target driver.URL) (options []Option, err error) {
 	return options, err
 }
 
-// New is [Open] for a backend's own constructor, which has a client instead of a URL. Like a [driver.Opener], open does no I/O.
+// New is [Open] for a backend's own constructor, which has a client instead of a URL. Like a
+// [driver.Opener], open does no I/O.
 func New(ctx context.Context, open func(driver.Config) (*driver.Connector, error), options ...Option) (*Locker, error) {
 	config, err := newConfig(options)
 	if err = cmp.Or(err, ctx.Err()); err != nil {
@@ -201,6 +199,7 @@ type redactedError struct{ cause error }
 func (e redactedError) Is(target error) bool { return errors.Is(e.cause, target) }
 
 func (redactedError) Error() string {
-	return "the cause is not shown, because it may quote part of a password: write SCHEME://USER:PASSWORD@HOST or make password= the last parameter, " +
+	return "the cause is not shown, because it may quote part of a password: " +
+		"write SCHEME://USER:PASSWORD@HOST or make password= the last parameter, " +
 		"check the spelling of the parameters, and percent-encode special characters (@ is %40, / is %2F, & is %26)"
 }

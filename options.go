@@ -93,9 +93,11 @@ func newConfig(options []Option) (lockerConfig, error) {
 	config.Timeout = min(max(config.TTL/2, time.Second), 5*time.Second)
 	switch {
 	case config.TTL < minTTL || config.TTL > maxTTL:
-		return config, fmt.Errorf("a TTL of %v cannot be kept: choose one from %v to %v, with its unit", config.TTL, minTTL, maxTTL)
+		return config, fmt.Errorf("a TTL of %v cannot be kept: choose one from %v to %v, with its unit", config.TTL,
+			minTTL, maxTTL)
 	case config.LockDelay != 0 && config.LockDelay < config.TTL:
-		return config, fmt.Errorf("a lock_delay of %v ends before a holder with a TTL of %v is told of its loss: give the longest TTL in use, or 0s for no delay", config.LockDelay, config.TTL)
+		return config, fmt.Errorf("a lock_delay of %v ends before a holder with a TTL of %v is told of its loss: "+
+			"give the longest TTL in use, or 0s for no delay", config.LockDelay, config.TTL)
 	case len(config.Prefix) > maxLabelBytes || len(config.Owner.Label) > maxLabelBytes:
 		return config, errors.New("the prefix or the owner label is too long: keep each within 256 bytes")
 	}
@@ -132,7 +134,8 @@ func WithMaxHold(limit time.Duration) LockOption {
 	return func(config *lockConfig) {
 		config.maxHold = limit
 		if limit <= 0 {
-			config.err = fmt.Errorf("WithMaxHold(%v) leaves no time to hold the lock: give a positive limit, or leave the option out", limit)
+			config.err = fmt.Errorf("WithMaxHold(%v) leaves no time to hold the lock: give a positive limit, "+
+				"or leave the option out", limit)
 		}
 	}
 }

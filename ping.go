@@ -44,7 +44,8 @@ func (l *Locker) Ping(ctx context.Context) error {
 // probeName is a number, because an empty prefix on Postgres allows no other name.
 func probeName() string { return strconv.FormatInt(rand.Int64(), 10) }
 
-// probe returns a lock for the library's own use. The lock of a result is unrelated to users' names, and works with any prefix.
+// probe returns a lock for the library's own use. The lock of a result is unrelated to users' names,
+// and works with any prefix.
 func (l *Locker) probe(name string, once bool) *mutex {
 	m := newMutex(l, name, []LockOption{asInternal})
 	m.once = once

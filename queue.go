@@ -234,8 +234,8 @@ func (q *queue) grantLocked(now time.Time) {
 // handOffLocked passes the hold to the next local waiter, and reports whether that was allowed.
 func (q *queue) handOffLocked(now time.Time) bool {
 	c := q.claim
-	if q.mode.Shared || c.yielded || q.waiters.Len() == 0 || c.handoffs == tokensPerHold-1 || now.Sub(c.grantedAt) >= handoffWindow ||
-		q.frontLocked().lease.mutex.label != c.label {
+	if q.mode.Shared || c.yielded || q.waiters.Len() == 0 || c.handoffs == tokensPerHold-1 ||
+		now.Sub(c.grantedAt) >= handoffWindow || q.frontLocked().lease.mutex.label != c.label {
 		return false
 	}
 	c.handoffs++
@@ -247,7 +247,8 @@ func (q *queue) handOffLocked(now time.Time) bool {
 func (q *queue) dequeueLocked(w *waiter, err error) {
 	q.removeLocked(w, err)
 	for next := q.frontLocked(); next != nil && next.lease.mutex.mode != q.mode; next = q.frontLocked() {
-		if q.removeLocked(next, ErrClosed); !q.locker.closing {
+		q.removeLocked(next, ErrClosed)
+		if !q.locker.closing {
 			next.err = queueLocked(q.locker, next.lease.mutex.target).enqueueLocked(next)
 		}
 		if next.place != nil && next.queue.frontLocked() == next {

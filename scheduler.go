@@ -25,7 +25,8 @@ type scheduler struct {
 
 // planLocked sets the time of a claim's next request.
 func (s *scheduler) planLocked(c *claim, due time.Time) {
-	if c.due = due; c.heapIndex < 0 {
+	c.due = due
+	if c.heapIndex < 0 {
 		heap.Push(&s.claims, c)
 	} else {
 		heap.Fix(&s.claims, c.heapIndex)
@@ -65,7 +66,8 @@ func (s *scheduler) run() {
 	var batch []*claim
 	for until := now; len(s.claims) > 0 && !s.claims[0].due.After(until); {
 		c := heap.Pop(&s.claims).(*claim)
-		if c.checkTimeLocked(now); c.state == claimReleased {
+		c.checkTimeLocked(now)
+		if c.state == claimReleased {
 			c.sendReleaseLocked()
 		} else if c.state == claimHolding && l.serving.Err() == nil {
 			c.woken = false

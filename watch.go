@@ -67,14 +67,16 @@ func (r *reading) final() bool {
 }
 
 func (r *reading) differs(shown *reading) bool {
-	if shown == nil || r.final() || (r.err == nil) != (shown.err == nil) || errors.Is(r.err, ErrUnavailable) != errors.Is(shown.err, ErrUnavailable) {
+	if shown == nil || r.final() || (r.err == nil) != (shown.err == nil) ||
+		errors.Is(r.err, ErrUnavailable) != errors.Is(shown.err, ErrUnavailable) {
 		return true
 	}
 	same := func(a, b Claimant) bool {
 		a.stored.OtherLocks = b.stored.OtherLocks // that number follows other names
 		return a.stored == b.stored
 	}
-	return !slices.EqualFunc(r.line.Holders, shown.line.Holders, same) || !slices.EqualFunc(r.line.Waiters, shown.line.Waiters, same)
+	return !slices.EqualFunc(r.line.Holders, shown.line.Holders, same) ||
+		!slices.EqualFunc(r.line.Waiters, shown.line.Waiters, same)
 }
 
 // joinWatch returns the name's watch and a reading that begins after this call, or nil if the Locker is closing.
@@ -98,7 +100,8 @@ func (l *Locker) joinWatch(name string) (*watch, *reading) {
 func (l *Locker) leaveWatch(name string, w *watch) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if w.watchers--; w.watchers == 0 {
+	w.watchers--
+	if w.watchers == 0 {
 		w.stop()
 		delete(l.watches, name)
 	}

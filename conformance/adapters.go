@@ -46,7 +46,8 @@ func (r *roles) claimReader(locker *distlock.Locker, name string) *readerRole {
 	defer r.mu.Unlock()
 	reader := cmp.Or(r.readers[name], &readerRole{locker: locker})
 	r.readers[name] = reader
-	if reader.locker != locker || reader.acquiring || reader.lease != nil && !errors.Is(context.Cause(reader.lease.Context()), distlock.ErrUnlocked) {
+	if reader.locker != locker || reader.acquiring ||
+		reader.lease != nil && !errors.Is(context.Cause(reader.lease.Context()), distlock.ErrUnlocked) {
 		return nil
 	}
 	reader.acquiring = true

@@ -66,7 +66,8 @@ func runTask(encoded string) error {
 	ctx := context.Background()
 	lockers, roles := make([]contender, max(p.Waiters, 1)), newRoles(p.Adapter)
 	for i := range lockers {
-		locker, err := distlock.Open(ctx, p.URL, distlock.WithPrefix(p.Prefix), distlock.WithTTL(p.TTL), distlock.WithSetting(grace.KnownNew))
+		locker, err := distlock.Open(ctx, p.URL, distlock.WithPrefix(p.Prefix), distlock.WithTTL(p.TTL),
+			distlock.WithSetting(grace.KnownNew))
 		if err != nil {
 			return err
 		}

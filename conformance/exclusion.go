@@ -126,7 +126,8 @@ var names = property{"Names", []check{
 	{"EachIsALockOfItsOwn", always, func(f *fixture) {
 		var a client
 		b := f.open()
-		// All the names are held at once. Several Lockers share them, because a backend may limit how many one Locker holds.
+		// All the names are held at once. Several Lockers share them, because a backend may limit how many one
+		// Locker holds.
 		const atOnce = 16
 		var leases []*distlock.Lease
 		for i, awkward := range awkwardNames {

@@ -134,7 +134,8 @@ func (f *fixture) take(lock lockFunc) *distlock.Lease {
 	return lease
 }
 
-// unlockingAtClose calls lock, and unlocks as soon as Close asks, so that Close does not wait for a lease that a check has left.
+// unlockingAtClose calls lock, and unlocks as soon as Close asks, so that Close does not wait for a
+// lease that a check has left.
 func unlockingAtClose(ctx context.Context, lock lockFunc) (*distlock.Lease, error) {
 	lease, err := lock(ctx)
 	if err == nil {
@@ -181,7 +182,8 @@ func (f *fixture) expectExcluded(c client, holder *distlock.Lease) {
 	f.expect("TryLock of a held lock", err, distlock.ErrLocked, distlock.ErrUnavailable)
 }
 
-// answered returns the error of a call that waits until its limit. It doubles the limit while the store has not answered in time.
+// answered returns the error of a call that waits until its limit. It doubles the limit while the
+// store has not answered in time.
 func answered(call func(limit time.Duration) error) error {
 	for limit := settle; ; limit *= 2 {
 		if err := call(limit); !errors.Is(err, distlock.ErrUnavailable) || limit >= prompt {

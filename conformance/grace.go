@@ -39,7 +39,8 @@ var gracePeriod = property{"GracePeriod", []check{
 		a, err := distlock.Open(f.Context(), f.URL, distlock.WithPrefix(f.prefix))
 		f.must(err)
 		defer func() { _ = a.Close() }()
-		if f.unlock(f.take(a.Mutex(name).TryLock)); time.Since(began) > prompt {
+		f.unlock(f.take(a.Mutex(name).TryLock))
+		if time.Since(began) > prompt {
 			timing.Miss(f.T, "the first lock took %v", time.Since(began))
 		}
 	}},

@@ -56,7 +56,8 @@ var inspection = property{"Inspection", []check{
 			f.enqueue(f.open(distlock.WithOwner(owner)), i+2)
 		}
 		f.awaitQueue(operator, func(queue distlock.Line) bool {
-			return len(queue.Holders) == 1 && len(queue.Waiters) == 2 && queue.Waiters[0].Owner == "first" && queue.Waiters[1].Owner == "second"
+			return len(queue.Holders) == 1 && len(queue.Waiters) == 2 && queue.Waiters[0].Owner == "first" &&
+				queue.Waiters[1].Owner == "second"
 		})
 	}},
 	{"ListIsByPrefix", hasInspection, func(f *fixture) {
@@ -80,8 +81,11 @@ var inspection = property{"Inspection", []check{
 					}
 					got = append(got, queue.Name)
 				}
-				wanted := slices.DeleteFunc(slices.Sorted(maps.Keys(want)), func(held string) bool { return !strings.HasPrefix(held, prefix) })
-				if slices.Sort(got); !slices.Equal(got, wanted) {
+				wanted := slices.DeleteFunc(slices.Sorted(maps.Keys(want)), func(held string) bool {
+					return !strings.HasPrefix(held, prefix)
+				})
+				slices.Sort(got)
+				if !slices.Equal(got, wanted) {
 					return nil, fmt.Errorf("under %q: got %.20q, want %.20q", prefix, got, wanted)
 				}
 			}
@@ -166,7 +170,8 @@ var inspection = property{"Inspection", []check{
 		err = nil
 		for _, err = range a.List(f.within(100*time.Millisecond), "") {
 		}
-		if f.expect("List", err, context.DeadlineExceeded); time.Since(began) > deadlineSlack {
+		f.expect("List", err, context.DeadlineExceeded)
+		if time.Since(began) > deadlineSlack {
 			timing.Miss(f.T, "Inspect and List took %v", time.Since(began))
 		}
 		a.link.Cut()

@@ -75,7 +75,8 @@ var results = property{"Results", []check{
 		f.expectResult(a, "largest", "again", largest)
 		for _, offered := range []string{largest + "x", "again"} {
 			got, err := once.Do(f.Context(), a.Locker, name, time.Hour, returning(offered))
-			if f.expect("Do", err, once.ErrTooLarge); string(got) == "again" {
+			f.expect("Do", err, once.ErrTooLarge)
+			if string(got) == "again" {
 				f.Fatal("the function ran twice")
 			}
 		}
@@ -94,7 +95,8 @@ var results = property{"Results", []check{
 		}
 		for _, step := range []struct{ deleted, want int64 }{{token, token + 1}, {token + 1, 0}, {token + 1, 0}} {
 			f.must(store.Delete(f.Context(), name, step.deleted))
-			if got, err := store.Load(f.Context(), name); err != nil || got.Token != step.want || (got.Value == nil) != (step.want == 0) {
+			got, err := store.Load(f.Context(), name)
+			if err != nil || got.Token != step.want || (got.Value == nil) != (step.want == 0) {
 				f.Fatalf("after a Delete with the token %d the result is %+v, %v", step.deleted, got, err)
 			}
 		}
@@ -121,7 +123,9 @@ var results = property{"Results", []check{
 		if f.stored() == 0 {
 			timing.Miss(f.T, "the harness does not see a result")
 		}
-		f.eventually("the function runs again", f.recovery()+prompt, func() bool { return do(name, "second", time.Millisecond) == "second" })
+		f.eventually("the function runs again", f.recovery()+prompt, func() bool {
+			return do(name, "second", time.Millisecond) == "second"
+		})
 		if kept := time.Since(began); kept < f.TTL {
 			f.Fatalf("a result for %v was kept for %v", f.TTL, kept)
 		}
@@ -144,7 +148,8 @@ var results = property{"Results", []check{
 		a.link.Blackhole()
 		began := time.Now()
 		got, err := once.Do(f.within(200*time.Millisecond), a.Locker, name, time.Hour, returning("again"))
-		if f.expect("Do", err, distlock.ErrUnavailable, distlock.ErrLocked); got != nil {
+		f.expect("Do", err, distlock.ErrUnavailable, distlock.ErrLocked)
+		if got != nil {
 			f.Fatalf("Do returned %q", got)
 		} else if time.Since(began) > deadlineSlack {
 			timing.Miss(f.T, "Do returned after %v", time.Since(began))

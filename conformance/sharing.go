@@ -115,7 +115,8 @@ var readers = property{"Readers", []check{
 			before := reads.Load()
 			f.eventually("the readers go on", timeout, func() bool { return reads.Load() > before+6 && inside.Load() > 1 })
 			lease := f.awaitGrant(f.start(f.Context(), writer), prompt)
-			if f.staysHeld(lease, 20*time.Millisecond); inside.Load() != 0 {
+			f.staysHeld(lease, 20*time.Millisecond)
+			if inside.Load() != 0 {
 				f.Fatal("a reader is inside with the writer")
 			}
 			f.unlock(lease)
@@ -159,7 +160,8 @@ var permits = property{"Permits", []check{
 			waiter := f.startOn(f.Context(), b.Semaphore(name, 3).Lock)
 			f.expectWaiting("the fourth", waiter)
 			f.unlock(leases[leaving])
-			if leases[leaving] = f.awaitGrant(waiter, prompt); leases[leaving].Token() != 0 {
+			leases[leaving] = f.awaitGrant(waiter, prompt)
+			if leases[leaving].Token() != 0 {
 				f.Fatalf("a permit has the token %d", leases[leaving].Token())
 			}
 		}

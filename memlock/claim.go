@@ -72,7 +72,8 @@ func (c *claim) Release(context.Context) error {
 // dequeueLocked removes c from its queue, and wakes the waiters that can now have the lock.
 func (c *claim) dequeueLocked() {
 	queue := slices.DeleteFunc(memory.queues[c.key], func(other *claim) bool { return other == c })
-	if c.queued = false; len(queue) == 0 {
+	c.queued = false
+	if len(queue) == 0 {
 		delete(memory.queues, c.key)
 		return
 	}

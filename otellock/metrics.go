@@ -20,7 +20,8 @@ type metrics struct {
 
 func newMetrics(meter metric.Meter) (m metrics) {
 	// The default buckets are made for milliseconds.
-	seconds := metric.WithExplicitBucketBoundaries(.0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10, 30, 60, 300, 1800)
+	seconds := metric.WithExplicitBucketBoundaries(.0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 5, 10,
+		30, 60, 300, 1800)
 	var errs [7]error
 	m.wait, errs[0] = meter.Float64Histogram("distlock.wait.duration", metric.WithUnit("s"), seconds,
 		metric.WithDescription("Time from asking for a lock to having it or giving up."))

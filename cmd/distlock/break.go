@@ -41,7 +41,9 @@ On a terminal, break shows the holder and asks. A hold that begins meanwhile is 
 	b.flags.StringVar(&b.host, "host", "", "only holders on this host")
 	b.flags.BoolVarP(&b.yes, "yes", "y", false, "do not ask, even if several holders or other locks are affected")
 	command.RunE = func(command *cobra.Command, args []string) error {
-		return target.inspect(command.Context(), func(locker *distlock.Locker) error { return b.run(command.Context(), locker, args[0]) })
+		return target.inspect(command.Context(), func(locker *distlock.Locker) error {
+			return b.run(command.Context(), locker, args[0])
+		})
 	}
 	return command
 }
@@ -100,7 +102,8 @@ func (b *breaker) confirm(name string, holders []distlock.Claimant) error {
 	case isTerminal(os.Stdin) && isTerminal(os.Stderr):
 		fmt.Fprintf(os.Stderr, "%sBreak %q? [y/N] ", newLockReport(b.store, distlock.Line{Holders: holders}).text(), name)
 		answer, _ := bufio.NewReader(os.Stdin).ReadString('\n') // a failed read counts as no
-		if answer = strings.ToLower(strings.TrimSpace(answer)); answer != "y" && answer != "yes" {
+		answer = strings.ToLower(strings.TrimSpace(answer))
+		if answer != "y" && answer != "yes" {
 			return nothingBroken("the answer was not yes")
 		}
 	case wider:

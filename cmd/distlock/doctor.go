@@ -18,7 +18,9 @@ import (
 )
 
 func newDoctor(target *store) *cobra.Command {
-	command := &cobra.Command{Use: "doctor", Short: "Check the store, and say what would weaken a lock there", Args: argCount(0, 0)}
+	command := &cobra.Command{
+		Use: "doctor", Args: argCount(0, 0), Short: "Check the store, and say what would weaken a lock there",
+	}
 	out := newPrinter(command)
 	command.RunE = func(command *cobra.Command, _ []string) error {
 		d := new(diagnosis)

@@ -33,7 +33,8 @@ type job struct {
 
 // supervise runs command until it ends, and stops it if held ends first.
 //
-// If a signal ends the command, its children may still be cleaning up. supervise then returns only once the group is empty.
+// If a signal ends the command, its children may still be cleaning up. supervise then returns only
+// once the group is empty.
 func supervise(held context.Context, command *exec.Cmd, signals chan os.Signal, grace, killAfter time.Duration) (exit, error) {
 	// Linux sends the parent-death signal when the thread that started the command exits, so keep that thread.
 	runtime.LockOSThread()
@@ -44,7 +45,8 @@ func supervise(held context.Context, command *exec.Cmd, signals chan os.Signal, 
 	j := &job{terminal: openTerminal(), changes: make(chan syscall.WaitStatus)}
 	command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Foreground: j.terminal.isOursAlone(), Ctty: j.terminal.fd}
 	dieWithParent(command.SysProcAttr)
-	signal.Notify(signals, syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGALRM, syscall.SIGWINCH, syscall.SIGTSTP, syscall.SIGCONT)
+	signal.Notify(signals, syscall.SIGUSR1, syscall.SIGUSR2, syscall.SIGALRM, syscall.SIGWINCH, syscall.SIGTSTP,
+		syscall.SIGCONT)
 	process, err := startLikeExecvp(command)
 	// The terminal must not stop the renewals. Ignore its signals only now, so the command does
 	// not inherit that.
@@ -72,7 +74,8 @@ func supervise(held context.Context, command *exec.Cmd, signals chan os.Signal, 
 			j.stop(grace)
 			return exit{code: exitLost}, nil
 		case caught := <-signals:
-			if sent[caught] = true; kill == nil && slices.Contains(endingSignals, caught) {
+			sent[caught] = true
+			if kill == nil && slices.Contains(endingSignals, caught) {
 				adoptOrphans()
 				kill = time.After(killAfter)
 			}
@@ -84,7 +87,8 @@ func supervise(held context.Context, command *exec.Cmd, signals chan os.Signal, 
 		case <-kill:
 			j.signal(syscall.SIGKILL)
 		case change := <-changes:
-			if end = (exit{code: change.ExitStatus()}); change.Stopped() {
+			end = exit{code: change.ExitStatus()}
+			if change.Stopped() {
 				j.handleStop(change.StopSignal())
 				continue
 			} else if change.Signaled() {
@@ -124,7 +128,8 @@ func (j *job) watch() {
 		} else if err != nil {
 			panic(err) // it is our child, and nobody else waits for it
 		}
-		if j.changes <- change; !change.Stopped() {
+		j.changes <- change
+		if !change.Stopped() {
 			return
 		}
 	}

@@ -78,12 +78,15 @@ func level(ctx context.Context, sides [2]*distlock.Locker, stores [2]*store) (le
 	return report, move.RaiseTokens(ctx, 0) // on a move, any raise also levels
 }
 
-// heldOnlyIn returns the holders that keep a lock in side for settleTime, while their process neither holds nor awaits it in other.
+// heldOnlyIn returns the holders that keep a lock in side for settleTime, while their process neither
+// holds nor awaits it in other.
 func heldOnlyIn(ctx context.Context, side, other *distlock.Locker) (lasting []distlock.Line, _ error) {
 	keepOneSided := func(line *distlock.Line) error {
 		there, err := other.Inspect(ctx, line.Name)
 		line.Holders = slices.DeleteFunc(line.Holders, func(holder distlock.Claimant) bool {
-			return slices.ContainsFunc(slices.Concat(there.Holders, there.Waiters), func(c distlock.Claimant) bool { return c.Host == holder.Host && c.PID == holder.PID })
+			return slices.ContainsFunc(slices.Concat(there.Holders, there.Waiters), func(c distlock.Claimant) bool {
+				return c.Host == holder.Host && c.PID == holder.PID
+			})
 		})
 		return err
 	}
@@ -138,7 +141,8 @@ func (r levelReport) text() string {
 	if len(r.OneSided) > 0 {
 		return text + "the next deploy is NOT safe: move those processes to 'OLD -> NEW', and run this again\n"
 	} else if !r.Safe {
-		return text + "this command does not know whether you can go on: check by other means that every process uses 'OLD -> NEW'\n"
+		return text + "this command does not know whether you can go on: " +
+			"check by other means that every process uses 'OLD -> NEW'\n"
 	}
 	return text + "the next deploy is safe, if every process used 'OLD -> NEW' before this command began\n" +
 		"to lose no result of once or idempotency, first wait for as long as results are kept\n"

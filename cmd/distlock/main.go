@@ -42,8 +42,10 @@ func newRoot() *cobra.Command {
 	}
 	target := new(store)
 	root.PersistentFlags().Func("url", "the store's `URL` (default $"+urlVariable+")", target.set)
-	root.PersistentFlags().BoolVar(&target.local, "local", false, "use files in your cache folder, whose locks exclude only your processes on this machine")
-	root.AddCommand(newRun(target), newList(target), newShow(target), newBreak(target), newDoctor(target), newRaise(target), newLevel(target))
+	root.PersistentFlags().BoolVar(&target.local, "local", false,
+		"use files in your cache folder, whose locks exclude only your processes on this machine")
+	root.AddCommand(newRun(target), newList(target), newShow(target), newBreak(target), newDoctor(target),
+		newRaise(target), newLevel(target))
 	root.InitDefaultHelpCmd()
 	help, _, _ := root.Find([]string{"help"})
 	help.Args = func(_ *cobra.Command, topic []string) error { // by default, help succeeds for an unknown topic
@@ -65,7 +67,8 @@ func withoutURL(message string) string {
 func argCount(minimum, maximum int) cobra.PositionalArgs {
 	return func(command *cobra.Command, args []string) error {
 		if len(args) < minimum || len(args) > maximum {
-			return fmt.Errorf("wrong number of arguments: write 'distlock %s', with quotes around a name that has spaces, and the store after --url", command.Use)
+			return fmt.Errorf("wrong number of arguments: write 'distlock %s', "+
+				"with quotes around a name that has spaces, and the store after --url", command.Use)
 		}
 		return nil
 	}

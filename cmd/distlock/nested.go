@@ -59,5 +59,7 @@ func (r *runner) isHeldBy(ctx context.Context, pid int) bool {
 	}
 	line, _ := r.locker.Inspect(ctx, r.name) // the next check may succeed
 	host, _ := os.Hostname()
-	return slices.ContainsFunc(line.Holders, func(holder distlock.Claimant) bool { return holder.PID == pid && holder.Host == host })
+	return slices.ContainsFunc(line.Holders, func(holder distlock.Claimant) bool {
+		return holder.PID == pid && holder.Host == host
+	})
 }

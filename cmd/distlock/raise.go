@@ -24,7 +24,8 @@ store must run a release that can raise tokens.`,
 	command.RunE = func(command *cobra.Command, args []string) error {
 		above, err := strconv.ParseUint(strings.NewReplacer(",", "", "_", "", " ", "").Replace(args[0]), 10, 63)
 		if err != nil {
-			return errors.New("give a whole number from 0 to 9223372036854775807 with all its digits, such as the highest token in your fences")
+			return errors.New("give a whole number from 0 to 9223372036854775807 with all its digits, " +
+				"such as the highest token in your fences")
 		}
 		if err := target.choose(); err != nil {
 			return err

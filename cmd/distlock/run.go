@@ -70,7 +70,8 @@ func (r *runner) open(ctx context.Context, target *store) (err error) {
 	// The arguments stay out of the label, since they may have secrets.
 	label := distlock.WithOwner(fmt.Sprintf("%.60s", filepath.Base(r.argv[0])))
 	r.locker, err = target.open(ctx, label)
-	if spent := time.Since(r.began); errors.Is(err, distlock.ErrUnavailable) && !r.nonblock && r.wait != nil && *r.wait > spent {
+	spent := time.Since(r.began)
+	if errors.Is(err, distlock.ErrUnavailable) && !r.nonblock && r.wait != nil && *r.wait > spent {
 		*r.wait -= spent
 		r.report("waiting for the store: %v", errors.Unwrap(err))
 		r.locker, err = target.open(ctx, label, distlock.WithLazyConnect())

@@ -56,7 +56,8 @@ func (f *runFlags) setZone(name string) (err error) {
 	name = strings.TrimSpace(name)
 	spellings := map[string]string{"utc": "UTC", "local": "Local"}
 	if f.zone, err = time.LoadLocation(cmp.Or(spellings[strings.ToLower(name)], name)); err != nil || name == "" {
-		return errors.New("this machine has no such zone: give a name like Europe/Berlin, with its capital letters, and check that tzdata is installed")
+		return errors.New("this machine has no such zone: give a name like Europe/Berlin, with its capital letters, " +
+			"and check that tzdata is installed")
 	}
 	return nil
 }
@@ -105,7 +106,8 @@ func (f *runFlags) parse(flags *pflag.FlagSet, args []string) (name string, argv
 	case flags.Changed("help"):
 		err = pflag.ErrHelp
 	case len(args) == 0 || (len(argv) > 0) == flags.Changed("command"):
-		err = errors.New("give a lock's name and one command: distlock run NAME -- COMMAND, or distlock run NAME -c 'TEXT' with quotes around the text")
+		err = errors.New("give a lock's name and one command: distlock run NAME -- COMMAND, " +
+			"or distlock run NAME -c 'TEXT' with quotes around the text")
 	case flags.Changed("timezone") && f.period == 0:
 		err = errors.New("--timezone applies only to --once-per")
 	case f.shared && (f.exclusive || f.period > 0):

@@ -26,7 +26,8 @@ type store struct {
 }
 
 func (s *store) set(url string) error {
-	if s.url = url; strings.TrimSpace(url) == "" {
+	s.url = url
+	if strings.TrimSpace(url) == "" {
 		// A script's unset variable must not turn a lock across machines into a local one.
 		return errors.New("give a URL, or leave the flag out")
 	}
@@ -36,7 +37,8 @@ func (s *store) set(url string) error {
 // choose is resolve for a command that would do harm in the wrong store, and so has no default.
 func (s *store) choose() error {
 	if _, isSet := os.LookupEnv(urlVariable); !isSet && s.url == "" && !s.local {
-		return fmt.Errorf("no store is given: set %s or give --url, or give --local for locks on this machine only", urlVariable)
+		return fmt.Errorf("no store is given: set %s or give --url, or give --local for locks on this machine only",
+			urlVariable)
 	}
 	return s.resolve()
 }
@@ -49,8 +51,10 @@ func (s *store) resolve() error {
 		return nil
 	}
 	if variable, isSet := os.LookupEnv(urlVariable); isSet && !s.local {
-		if s.url = variable; strings.TrimSpace(variable) == "" {
-			return fmt.Errorf("%s is empty: set it to the store's URL, or give --local for locks on this machine only", urlVariable)
+		s.url = variable
+		if strings.TrimSpace(variable) == "" {
+			return fmt.Errorf("%s is empty: set it to the store's URL, or give --local for locks on this machine only",
+				urlVariable)
 		}
 		return nil
 	}

@@ -39,7 +39,8 @@ func main() {
 	if json.Unmarshal([]byte(os.Getenv(shopVariable)), &worker) == nil {
 		exit(worker.serve(os.Args[1:], os.Stdout))
 	}
-	lockURL := flag.String("url", "", "the lock store, such as redis://localhost:6379 (default: files in a temporary directory)")
+	lockURL := flag.String("url", "",
+		"the lock store, such as redis://localhost:6379 (default: files in a temporary directory)")
 	noLock := flag.Bool("no-lock", false, "sell without the lock, to see what it prevents")
 	flag.Parse()
 	if flag.NArg() > 0 {
@@ -100,7 +101,8 @@ func audit(out io.Writer, buyers []string) error {
 	purchases := map[string]int{}
 	twice := 0
 	for _, buyer := range buyers {
-		if purchases[buyer]++; purchases[buyer] == 2 {
+		purchases[buyer]++
+		if purchases[buyer] == 2 {
 			twice++
 		}
 	}
@@ -108,6 +110,7 @@ func audit(out io.Writer, buyers []string) error {
 	if len(buyers) != stock || twice > 0 {
 		verdict, err = "FAILED", errAudit
 	}
-	fmt.Fprintf(out, "%s: sold %d of %d, oversold %d, bought twice %d\n", verdict, len(buyers), stock, max(len(buyers)-stock, 0), twice)
+	fmt.Fprintf(out, "%s: sold %d of %d, oversold %d, bought twice %d\n", verdict, len(buyers), stock,
+		max(len(buyers)-stock, 0), twice)
 	return err
 }

@@ -40,11 +40,13 @@ func main() {
 	listen := flag.String("listen", "127.0.0.1:8080", "the address at which other replicas reach this one")
 	orders := flag.String("orders", "orders.txt", "the file that all replicas share, in place of a database")
 	cron := flag.String("cron", "0 * * * * *", "when to send the report, with seconds")
-	linger := flag.Duration("linger", 5*time.Second, "how long to take new requests after SIGTERM, while the pod's endpoint is being removed")
+	linger := flag.Duration("linger", 5*time.Second,
+		"how long to take new requests after SIGTERM, while the pod's endpoint is being removed")
 	flag.Parse()
 	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
 	err := run(ctx, *url, *listen, *orders, *cron, *linger)
-	if stop(); err != nil {
+	stop()
+	if err != nil {
 		fmt.Fprintln(os.Stderr, "service:", err)
 		os.Exit(1)
 	}

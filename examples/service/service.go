@@ -70,7 +70,8 @@ func (s *service) appendOrder(item string) (number int, err error) {
 		return 0, err
 	}
 	earlier, err := io.ReadAll(file)
-	if number = bytes.Count(earlier, []byte("\n")) + 1; err == nil {
+	number = bytes.Count(earlier, []byte("\n")) + 1
+	if err == nil {
 		_, err = fmt.Fprintf(file, "%d %q\n", number, item)
 	}
 	if err = errors.Join(err, file.Close()); err != nil {

@@ -46,8 +46,10 @@ func main() {
 	log.SetFlags(0)
 	log.SetPrefix("shop: ")
 	var given settings
-	flag.StringVar(&given.db, "db", "", "the database, such as postgres://localhost/shop (default: the PG environment variables)")
-	flag.StringVar(&given.lockURL, "lock-url", "", "the store of the strategy lock, such as redis://localhost (default: the database)")
+	flag.StringVar(&given.db, "db", "",
+		"the database, such as postgres://localhost/shop (default: the PG environment variables)")
+	flag.StringVar(&given.lockURL, "lock-url", "",
+		"the store of the strategy lock, such as redis://localhost (default: the database)")
 	flag.StringVar(&given.listen, "listen", "localhost:8080", "the address to serve")
 	flag.StringVar(&given.strategy, "strategy", "lock", "what keeps orders apart: "+strategyNames)
 	flag.Parse()
