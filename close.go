@@ -106,10 +106,10 @@ func (l *Locker) beginClosing(endLocked func(*Lease)) (interrupts []context.Canc
 		q.advanceLocked()
 	}
 	for c := range l.claims {
-		switch {
-		case c.state == claimHolding:
+		switch c.state {
+		case claimHolding:
 			endLocked(c.lease)
-		case c.state == claimReleased:
+		case claimReleased:
 			l.scheduler.hastenLocked(c, time.Now())
 		}
 	}

@@ -30,7 +30,7 @@ func ExampleLeaseFrom() {
 
 func Example_finishingARequestInTheBackground() {
 	locker := openInMemory()
-	export := func(ctx context.Context) error { fmt.Println("exporting:", ctx.Err() == nil); return nil }
+	export := func(ctx context.Context) error { fmt.Println("exporting:", ctx.Err() == nil); return ctx.Err() }
 
 	handler := func(w http.ResponseWriter, r *http.Request) {
 		lease, err := locker.Mutex("export").TryLock(r.Context()) // the lease outlives the request

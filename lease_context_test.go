@@ -14,9 +14,10 @@ func TestDrainingFunctionLearnsOfALossFromItsLease(t *testing.T) {
 			ctx, stop := context.WithCancel(t.Context())
 			defer stop()
 			run, end := locker.Lead, stop
-			if how == "Do" {
+			switch how {
+			case "Do":
 				run = locker.Do
-			} else if how == "Shutdown" {
+			case "Shutdown":
 				end = func() { _ = locker.Shutdown(t.Context()) }
 			}
 			err := run(ctx, "job", func(ctx context.Context) error {

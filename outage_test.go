@@ -60,7 +60,8 @@ func TestOutageIsReportedOnceAtEachEnd(t *testing.T) {
 		"follower": func(ctx context.Context, l *distlock.Locker) { _ = l.Lead(ctx, "taken", nil) },
 		"holder":   func(ctx context.Context, l *distlock.Locker) { _, _ = l.Mutex("free").Lock(ctx) },
 		"watcher": func(ctx context.Context, l *distlock.Locker) {
-			for range l.Watch(ctx, "taken") {
+			for line, err := range l.Watch(ctx, "taken") {
+				t.Log(len(line.Holders), err)
 			}
 		},
 		"prober": func(ctx context.Context, l *distlock.Locker) {

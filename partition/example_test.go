@@ -23,7 +23,7 @@ func ExampleRun() {
 			shutDown()
 		}
 		<-ctx.Done()
-		return nil
+		return ctx.Err()
 	}
 
 	names := []string{"orders/0", "orders/1", "orders/2", "orders/3"}

@@ -131,17 +131,18 @@ func (f *fleet) moved(got, want int) {
 	}
 }
 
-func (f *fleet) returned(m *member, want error) error {
+// returned waits for the error of Run, and returns its text.
+func (f *fleet) returned(m *member, want error) string {
 	f.Helper()
 	select {
 	case err := <-m.done:
 		if !errors.Is(err, want) {
 			f.Errorf("Run returned %v, want %v", err, want)
 		}
-		return err
+		return fmt.Sprint(err)
 	case <-time.After(settled + f.stopping):
 		f.Fatal("Run has not returned")
-		return nil
+		return ""
 	}
 }
 
@@ -233,11 +234,11 @@ func TestLoneMemberStopsAtOnceAndLeavesNothing(t *testing.T) {
 		f.expect(settled, 4)
 		m.leave()
 		f.expect(0)
-		if err := f.returned(m, context.Canceled); !strings.Contains(err.Error(), "interrupted") {
+		if err := f.returned(m, context.Canceled); !strings.Contains(err, "interrupted") {
 			t.Errorf("%v lacks the last error of work", err)
 		}
-		for line := range m.List(f.Context(), "") {
-			t.Errorf("%s is left", line.Name)
+		for line, err := range m.List(f.Context(), "") {
+			t.Errorf("%s is left: %v", line.Name, err)
 		}
 	})
 }
@@ -281,7 +282,7 @@ func TestFirstErrorOfWorkEndsRun(t *testing.T) {
 				}
 				return err
 			})
-			if err := f.returned(m, failure); !strings.Contains(err.Error(), `"name-`) || strings.Contains(err.Error(), "second") {
+			if err := f.returned(m, failure); !strings.Contains(err, `"name-`) || strings.Contains(err, "second") {
 				t.Errorf("got %v", err)
 			}
 			f.expect(settled, 4)

@@ -155,7 +155,8 @@ func TestPartitionsOutliveARollingRestartAndAKill(t *testing.T) {
 		t.Helper()
 		locktest.Eventually(t, "the live replicas have even shares", func() bool {
 			shares, held := map[int]int{}, 0
-			for line := range operator.List(t.Context(), "ship-") {
+			for line, err := range operator.List(t.Context(), "ship-") {
+				locktest.Must(t, err)
 				for _, holder := range line.Holders {
 					shares[holder.PID]++
 				}
