@@ -45,23 +45,48 @@ func (s inspector) Inspect(ctx context.Context, name string) ([]driver.Claimant,
 	}
 	var queue []driver.Claimant
 	for _, child := range inOrder(children) {
-		err := s.do(ctx, func(*session) error {
-			data, stat, err := s.client.Get(parent + "/" + child)
-			if err == nil {
-				claimant := format.ReadMetadata(data)
-				if claimant.Mode = modeOf(child); stat.EphemeralOwner != 0 {
-					claimant.ID = fmt.Sprint(stat.Czxid, " ", child) // The name alone is not unique, because numbers start again under a new parent.
-				}
-				queue = append(queue, claimant)
-			}
-			return orAbsent(err)
-		})
+		claimant, found, err := s.readClaimant(ctx, parent, child)
 		if err != nil {
 			return nil, err
+		} else if found {
+			queue = append(queue, claimant)
 		}
 	}
 	turn.MarkHolders(queue)
 	return queue, nil
+}
+
+// maxKnownHolders is the size at which a store's knownHolders is emptied.
+const maxKnownHolders = 4096
+
+// readClaimant reads a holder's node only until it has its grant, after which it never changes.
+// Otherwise each poll of a Watch would cost a request for every reader.
+func (s inspector) readClaimant(ctx context.Context, parent, child string) (_ driver.Claimant, found bool, _ error) {
+	node := parent + "/" + child
+	if known, found := s.knownHolders.Load(node); found {
+		return known.(driver.Claimant), true, nil
+	}
+	var data []byte
+	var stat *zk.Stat
+	err := s.do(ctx, func(*session) (err error) {
+		data, stat, err = s.client.Get(node)
+		return err
+	})
+	if err != nil {
+		return driver.Claimant{}, false, orAbsent(err)
+	}
+	claimant := format.ReadMetadata(data)
+	claimant.Mode = modeOf(child)
+	if stat.EphemeralOwner != 0 {
+		claimant.ID = fmt.Sprint(stat.Czxid, " ", child) // The name alone is not unique, because numbers start again under a new parent.
+	}
+	if !claimant.HeldSince.IsZero() {
+		if s.holdersAdded.Add(1)%maxKnownHolders == 0 {
+			s.knownHolders.Clear()
+		}
+		s.knownHolders.Store(node, claimant)
+	}
+	return claimant, true, nil
 }
 
 // List gets all names in one request, since ZooKeeper cannot give children in pages.

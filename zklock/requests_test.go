@@ -69,6 +69,23 @@ func TestRequests(t *testing.T) {
 		locktest.Must(t, lease.Unlock(t.Context()))
 		locktest.Eventually(t, "the waiter holds", func() bool { return try().Held })
 	})
+	t.Run("OfAnInspectionDoNotGrowWithTheHolders", func(t *testing.T) {
+		holder, readers := locktest.Open(t, url), make([]*distlock.Lease, 20)
+		for i := range readers {
+			readers[i] = locktest.Succeeds(holder.RWMutex("members").RLock(t.Context()))(t)
+		}
+		locker, link := locktest.OpenLinked(t, url)
+		shown := func() int { return len(locktest.Succeeds(locker.Inspect(t.Context(), "members"))(t).Holders) }
+		locktest.Eventually(t, "an inspection is a sync and a listing", func() bool {
+			before := link.Requests()
+			return shown() == len(readers) && link.Requests()-before == 2
+		})
+		unlockAll(t, readers[1:])
+		if left := shown(); left != 1 {
+			t.Errorf("%d readers are shown, and one is left", left)
+		}
+		unlockAll(t, readers[:1])
+	})
 	t.Run("ThatIsRefusedFailsAlone", func(t *testing.T) {
 		locker, link := locktest.OpenLinked(t, url)
 		warm(t, locker, "good-", 5)

@@ -47,8 +47,10 @@ type store struct {
 	// connectAgain opens another store like this one.
 	connectAgain func(context.Context) (driver.Driver, error)
 	// sharedRaise serves all of a Locker's raises with one write, because separate ones would conflict.
-	sharedRaise func(context.Context, raise) (struct{}, error)
-	paths       tasks.Quota // counts the bytes of the paths of the Locker's nodes
+	sharedRaise  func(context.Context, raise) (struct{}, error)
+	paths        tasks.Quota // counts the bytes of the paths of the Locker's nodes
+	knownHolders sync.Map    // the path of a node to its driver.Claimant
+	holdersAdded atomic.Int64
 	// ttl is how long the session can be relied on after a write was sent.
 	ttl time.Duration
 }
