@@ -4,6 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"regexp"
+	"strconv"
 	"strings"
 	"sync"
 	"testing"
@@ -65,6 +67,17 @@ func TestBatchesFitTheServersLimits(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestHandoverTakesTwoRequests(t *testing.T) {
+	server := testserver.Etcd(t)
+	counters := regexp.MustCompile(`(?m)^grpc_server_started_total\S*"etcdserverpb\.(?:KV|Lease)"\S* (\d+)`)
+	locktest.HandoverTakesTwoRequests(t, locktest.Open(t, "etcd://"+server.Address+"?ttl=10m"), func() (total int) {
+		for _, match := range counters.FindAllStringSubmatch(server.Ask("GET /metrics HTTP/1.0\r\n\r\n"), -1) {
+			total += locktest.Succeeds(strconv.Atoi(match[1]))(t)
+		}
+		return total
+	})
 }
 
 const smallQuota = "--quota-backend-bytes=1000000"

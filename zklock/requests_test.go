@@ -55,6 +55,10 @@ func TestRequests(t *testing.T) {
 			}
 		}
 	})
+	t.Run("OfAHandover", func(t *testing.T) {
+		locker, link := locktest.OpenLinked(t, url)
+		locktest.HandoverTakesTwoRequests(t, locker, link.Requests)
+	})
 	t.Run("OfAWaitersHeartbeat", func(t *testing.T) {
 		locker, link := locktest.OpenLinked(t, url)
 		lease, waiter := locktest.Lock(t, locktest.Open(t, url), "awaited"), newClaim(t, locker, "awaited")
