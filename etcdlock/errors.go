@@ -43,7 +43,8 @@ func exceedsMessageSize(err error) bool {
 
 // wasRefused reports whether etcd rejected a request, which therefore never takes effect.
 func wasRefused(err error) bool {
-	return hasCode(err, codes.InvalidArgument, codes.PermissionDenied, codes.NotFound, codes.OutOfRange, codes.Unauthenticated, codes.Unimplemented)
+	return hasCode(err, codes.InvalidArgument, codes.PermissionDenied, codes.NotFound,
+		codes.OutOfRange, codes.Unauthenticated, codes.Unimplemented)
 }
 
 // hitSizeLimit reports whether a request failed because of the quota or a message size. It is no longer in flight,

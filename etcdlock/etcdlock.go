@@ -17,7 +17,8 @@ import (
 func New(ctx context.Context, client *clientv3.Client, options ...distlock.Option) (*distlock.Locker, error) {
 	return distlock.New(ctx, func(config driver.Config) (*driver.Connector, error) {
 		if client == nil || client.Ctx() == nil || client.KV == nil || client.Lease == nil || client.Watcher == nil {
-			return nil, errors.New("the etcd client is nil or incomplete: make it with clientv3.New, or with NewCtxClient and a KV, a Lease and a Watcher")
+			return nil, errors.New("the etcd client is nil or incomplete: " +
+				"make it with clientv3.New, or with NewCtxClient and a KV, a Lease and a Watcher")
 		}
 		return &driver.Connector{Guarantees: guarantees, Connect: func(ctx context.Context) (driver.Driver, error) {
 			return connect(ctx, client, config, func() {}, nil)

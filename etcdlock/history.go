@@ -47,7 +47,8 @@ func (h *history) observe(header *pb.ResponseHeader, known int64) {
 	}
 	h.mu.Unlock()
 	if replaced {
-		h.logger.Warn("distlock: another etcd cluster answers now; Lockers that still use the previous one are not excluded")
+		h.logger.Warn("distlock: another etcd cluster answers now; " +
+			"Lockers that still use the previous one are not excluded")
 	}
 }
 
@@ -55,7 +56,8 @@ func (h *history) observe(header *pb.ResponseHeader, known int64) {
 func (h *history) checkOneCluster() error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.alternating = h.alternating && time.Since(h.changedAt) < h.window; h.alternating {
+	h.alternating = h.alternating && time.Since(h.changedAt) < h.window
+	if h.alternating {
 		return errTwoClusters
 	}
 	return nil

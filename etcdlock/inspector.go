@@ -27,7 +27,8 @@ func (s inspector) Inspect(ctx context.Context, name string) ([]driver.Claimant,
 	if err != nil {
 		return nil, err
 	}
-	found, err := s.client.Get(ctx, directory, clientv3.WithPrefix(), clientv3.WithSort(clientv3.SortByCreateRevision, clientv3.SortAscend))
+	inOrder := clientv3.WithSort(clientv3.SortByCreateRevision, clientv3.SortAscend)
+	found, err := s.client.Get(ctx, directory, clientv3.WithPrefix(), inOrder)
 	if err != nil {
 		return nil, s.classify(err)
 	}
@@ -83,10 +84,12 @@ func (s inspector) List(ctx context.Context, prefix string) iter.Seq2[driver.Lin
 func (s inspector) Break(ctx context.Context, _ string, holder driver.Claimant) error {
 	var created int64
 	if _, err := fmt.Sscan(holder.ID, &created); err != nil {
-		return fmt.Errorf("%w: the oldest key under this name has no lease, so it may be data; if it is not, delete it with etcdctl", errors.ErrUnsupported)
+		return fmt.Errorf("%w: the oldest key under this name has no lease, so it may be data; "+
+			"if it is not, delete it with etcdctl", errors.ErrUnsupported)
 	}
 	_, key, _ := strings.Cut(holder.ID, " ")
-	reply, err := s.client.Txn(ctx).If(clientv3.Compare(clientv3.CreateRevision(key), "=", created)).Then(clientv3.OpDelete(key)).Commit()
+	unchanged := clientv3.Compare(clientv3.CreateRevision(key), "=", created)
+	reply, err := s.client.Txn(ctx).If(unchanged).Then(clientv3.OpDelete(key)).Commit()
 	if err == nil && !reply.Succeeded {
 		return driver.ErrLost
 	}

@@ -96,7 +96,8 @@ func (r *leaser) grant(ctx context.Context) (*lease, error) {
 	}
 	s.history.observe(granted.ResponseHeader, known)
 	if least := time.Duration(granted.TTL) * time.Second; least > s.ttl {
-		return nil, fmt.Errorf("a TTL of %v cannot be kept: this etcd has no lease shorter than %v, so choose that or more", s.config.TTL, least)
+		return nil, fmt.Errorf("a TTL of %v cannot be kept: "+
+			"this etcd has no lease shorter than %v, so choose that or more", s.config.TTL, least)
 	}
 	current := &lease{id: granted.ID, tombstone: fmt.Sprintf("%swithdrawn-%x", s.reserved, granted.ID), confirmed: sent}
 	r.current.Store(current)

@@ -37,7 +37,8 @@ func (s results) Save(ctx context.Context, kept driver.Result) error {
 	if shared != clientv3.NoLease {
 		// A shared lease cannot be revoked, so a key that is saved again and again must not leave one behind each time.
 		isNew := clientv3.Compare(clientv3.CreateRevision(key), "=", 0)
-		reply, err := s.client.Txn(ctx).If(isNew).Then(clientv3.OpPut(key, string(sealed.Bytes()), clientv3.WithLease(shared))).Commit()
+		put := clientv3.OpPut(key, string(sealed.Bytes()), clientv3.WithLease(shared))
+		reply, err := s.client.Txn(ctx).If(isNew).Then(put).Commit()
 		if err == nil && reply.Succeeded || err != nil && !leaseIsGone(err) {
 			return s.classify(err)
 		}
@@ -47,7 +48,8 @@ func (s results) Save(ctx context.Context, kept driver.Result) error {
 		return s.classify(err)
 	}
 	sealed.Milliseconds = format.Milliseconds(kept.Keep)
-	err = s.replace(ctx, key, kept.Token, clientv3.OpPut(key, string(sealed.Bytes()), clientv3.WithLease(own.ID), clientv3.WithPrevKV()), own.ID)
+	put := clientv3.OpPut(key, string(sealed.Bytes()), clientv3.WithLease(own.ID), clientv3.WithPrevKV())
+	err = s.replace(ctx, key, kept.Token, put, own.ID)
 	if leaseIsGone(err) {
 		return nil // The result's time ran out before it was written.
 	}

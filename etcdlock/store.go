@@ -150,7 +150,8 @@ func (s *store) classify(err error) error {
 	case s.life.Err() == nil && s.client.Ctx().Err() != nil:
 		return errors.New("the etcd client is closed: close the Locker before its client")
 	case errors.Is(err, rpctypes.ErrInvalidAuthToken) && s.client.Username == "":
-		return fmt.Errorf("%w; give the client a Username and Password instead of a Token, so that it can log in again", err)
+		return fmt.Errorf("%w; give the client a Username and Password instead of a Token, "+
+			"so that it can log in again", err)
 	}
 	err = classify(err)
 	if errors.Is(err, driver.ErrUnavailable) && !errors.Is(err, context.Canceled) {

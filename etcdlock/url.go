@@ -91,7 +91,9 @@ func addConnectionHint(err error) error {
 // dropExpiredToken works around etcd 3.4.23, which refuses a login that carries an expired token. The client
 // always sends its token, and would never log in again. A refused login is made to return an empty token,
 // so that the next request is refused for having none, and the client's next login carries none.
-func dropExpiredToken(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
+func dropExpiredToken(ctx context.Context, method string, request, reply any,
+	conn *grpc.ClientConn, invoke grpc.UnaryInvoker, options ...grpc.CallOption,
+) error {
 	err := invoke(ctx, method, request, reply, conn, options...)
 	if method == pb.Auth_Authenticate_FullMethodName && errors.Is(rpctypes.Error(err), rpctypes.ErrInvalidAuthToken) {
 		return nil
@@ -125,7 +127,8 @@ func readURL(target driver.URL) (settings clientv3.Config, err error) {
 			return settings, fmt.Errorf("etcdctl's %s is not supported as a parameter: %s", name, instead)
 		}
 	}
-	if settings.Username, settings.Password = lockurl.TakeCredentials(target); (settings.Username == "") != (settings.Password == "") {
+	settings.Username, settings.Password = lockurl.TakeCredentials(target)
+	if (settings.Username == "") != (settings.Password == "") {
 		return settings, errors.New("etcd needs both a user and a password: write USER:PASSWORD@")
 	}
 	if settings.TLS, err = lockurl.TakeTLS(target.Params, target.Scheme == "etcds", "etcds"); err != nil {

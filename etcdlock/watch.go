@@ -54,7 +54,8 @@ func startWatch(c *claim, keys []string, seenAt int64, done func()) *watch {
 			stream := s.watchStream.Load()
 			var err error
 			// The client puts watches with equal metadata on one stream.
-			for response := range s.client.Watch(metadata.AppendToOutgoingContext(ctx, "distlock-stream", strconv.FormatInt(stream, 16)), target, options...) {
+			onStream := metadata.AppendToOutgoingContext(ctx, "distlock-stream", strconv.FormatInt(stream, 16))
+			for response := range s.client.Watch(onStream, target, options...) {
 				if err = response.Err(); err != nil || slices.ContainsFunc(response.Events, concerns) {
 					break
 				}

@@ -40,7 +40,8 @@ func (c counter) update(change func(last int64) int64) (sequence int64, err erro
 	if size != 0 && size != 8 || last >= maxSequence {
 		return 0, fmt.Errorf("%s is damaged: remove it, and tokens will continue from the clock", c)
 	}
-	if sequence = change(int64(last)); sequence == int64(last) {
+	sequence = change(int64(last))
+	if sequence == int64(last) {
 		return sequence, nil
 	}
 	_, err = file.WriteAt(binary.BigEndian.AppendUint64(nil, uint64(sequence)), 0)

@@ -99,7 +99,8 @@ func (s *store) lockFile(name string) (string, error) {
 		// A hash fits the limits of any file system, and stays distinct on one that ignores case.
 		return filepath.Join(s.dir, format.Digest(name)+".lock"), nil
 	}
-	if !filepath.IsLocal(name) || strings.ContainsAny(name, "/\\\x00") || name == "." || strings.HasPrefix(name, reserved) || len(name) > maxFileNameBytes {
+	if !filepath.IsLocal(name) || strings.ContainsAny(name, "/\\\x00") || name == "." ||
+		strings.HasPrefix(name, reserved) || len(name) > maxFileNameBytes {
 		return "", fmt.Errorf("%w: with an empty prefix it must be a plain file name that does not start with %s", driver.ErrInvalidName, reserved)
 	}
 	return filepath.Join(s.dir, name), nil
@@ -123,7 +124,8 @@ func outOfDescriptors(err error) bool {
 // dirError explains an error of the file system.
 func dirError(err error) error {
 	if outOfDescriptors(err) {
-		return fmt.Errorf("%w: each lock needs two file descriptors, so raise the limit (ulimit -n): %w", driver.ErrCapacity, err)
+		return fmt.Errorf("%w: each lock needs two file descriptors, "+
+			"so raise the limit (ulimit -n): %w", driver.ErrCapacity, err)
 	}
 	return fmt.Errorf("the lock directory must exist and be writable for this user: %w", err)
 }

@@ -125,7 +125,8 @@ func (d metadataDir) lockName() (string, error) {
 // locks a new file, and the old holder notices the removal at its next renewal.
 func (s *store) Break(ctx context.Context, name string, holder driver.Claimant) error {
 	if s.plainNames {
-		return fmt.Errorf("%w: with an empty prefix other programs may lock this file, and would never learn that it was broken; stop the holder instead", errors.ErrUnsupported)
+		return fmt.Errorf("%w: with an empty prefix other programs may lock this file, "+
+			"and would never learn that it was broken; stop the holder instead", errors.ErrUnsupported)
 	}
 	path, err := s.lockFile(name)
 	if err != nil {
@@ -139,7 +140,8 @@ func (s *store) Break(ctx context.Context, name string, holder driver.Claimant) 
 		case !slices.ContainsFunc(holders, func(c driver.Claimant) bool { return c.ID == holder.ID }):
 			return driver.ErrLost
 		case len(holders)-1 > holder.OtherLocks:
-			return errors.New("nothing was broken, because more readers have joined and would lose the lock too; inspect the lock again")
+			return errors.New("nothing was broken, because more readers have joined and would lose the lock too; " +
+				"inspect the lock again")
 		}
 		return os.Remove(path)
 	})

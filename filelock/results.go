@@ -159,12 +159,14 @@ func (r results) removeIfExpired(ctx context.Context, path string) (left time.Du
 		return 0, os.Remove(path)
 	}
 	sealed, err := readResult(path, headerBytes)
-	if left = timeLeft(sealed); err != nil || left > 0 {
+	left = timeLeft(sealed)
+	if err != nil || left > 0 {
 		return left, err
 	}
 	err = r.mutex.do(ctx, func() error {
 		sealed, err := readResult(path, headerBytes) // a Save may have replaced it
-		if left = timeLeft(sealed); err != nil || left > 0 {
+		left = timeLeft(sealed)
+		if err != nil || left > 0 {
 			return err
 		}
 		return os.Remove(path)

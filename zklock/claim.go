@@ -220,7 +220,8 @@ func (c *claim) enqueue(current *session) (parent *zk.Stat, err error) {
 		}
 		c.node, c.emptyParent = node, false
 	}
-	if number, err := strconv.ParseInt(strings.TrimPrefix(path.Base(c.node), c.namePrefix), 10, 64); err != nil || number < 0 || number > lastNumber {
+	number, err := strconv.ParseInt(strings.TrimPrefix(path.Base(c.node), c.namePrefix), 10, 64)
+	if err != nil || number < 0 || number > lastNumber {
 		c.emptyParent = true
 		return nil, cmp.Or(c.remove(current), errNumbersUsedUp)
 	}
@@ -231,7 +232,9 @@ func (c *claim) enqueue(current *session) (parent *zk.Stat, err error) {
 // A Multi gives a Stat only for setting a node's data, so the parent must be known to have none.
 func (c *claim) createNode() (string, *zk.Stat, error) {
 	s, known := c.store, c.store.parents.has(c.parent)
-	operations := []any{&zk.CreateRequest{Path: c.parent + "/" + c.namePrefix, Data: []byte(c.metadata), Acl: s.acl, Flags: zk.FlagEphemeralSequential}}
+	operations := []any{&zk.CreateRequest{
+		Path: c.parent + "/" + c.namePrefix, Data: []byte(c.metadata), Acl: s.acl, Flags: zk.FlagEphemeralSequential,
+	}}
 	if known && s.setsParents.Load() {
 		operations = append(operations, &zk.SetDataRequest{Path: c.parent, Version: -1})
 	}

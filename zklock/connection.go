@@ -104,9 +104,11 @@ func (c *connection) checkTimeout() error {
 	defer c.mu.Unlock()
 	switch granted := c.grantedTimeout(); {
 	case granted > c.requested:
-		return refusal{fmt.Errorf("a TTL of %v cannot be kept: this ZooKeeper has no session shorter than %v, so choose that or more, or lower its minSessionTimeout", c.requested, granted)}
+		return refusal{fmt.Errorf("a TTL of %v cannot be kept: "+
+			"this ZooKeeper has no session shorter than %v, so choose that or more, or lower its minSessionTimeout", c.requested, granted)}
 	case granted < c.firstTimeout/5: // The core's safety margin, a tenth of the first timeout, would take most of it.
-		return refusal{fmt.Errorf("ZooKeeper now grants sessions of %v, and this Locker was opened with one of %v: raise maxSessionTimeout again, or open a new Locker", granted, c.firstTimeout)}
+		return refusal{fmt.Errorf("ZooKeeper now grants sessions of %v, and this Locker was opened with one of %v: "+
+			"raise maxSessionTimeout again, or open a new Locker", granted, c.firstTimeout)}
 	}
 	return nil
 }

@@ -52,12 +52,15 @@ func isAny(err error, targets ...error) bool {
 func adviceFor(err error) string {
 	switch code := errorCode(err); {
 	case isAny(err, zk.ErrNoAuth, zk.ErrAuthFailed, zk.ErrInvalidACL):
-		return "check the user and password, as in zk://USER:PASSWORD@HOST, and that the ACL above the locks lets that user create, read and delete"
+		return "check the user and password, as in zk://USER:PASSWORD@HOST, " +
+			"and that the ACL above the locks lets that user create, read and delete"
 	case code == codeLoginRequired:
-		return "the server requires a login (enforce.auth.enabled or sessionRequireClientSASLAuth): write zk://USER:PASSWORD@HOST " +
-			"if enforce.auth.schemes has digest, or give a client certificate if it has x509; SASL is not supported"
+		return "the server requires a login (enforce.auth.enabled or sessionRequireClientSASLAuth): " +
+			"write zk://USER:PASSWORD@HOST if enforce.auth.schemes has digest, " +
+			"or give a client certificate if it has x509; SASL is not supported"
 	case code == codeLocalSession:
-		return "the server has localSessionsEnabled, and a local session cannot hold a lock: also set localSessionsUpgradingEnabled=true"
+		return "the server has localSessionsEnabled, and a local session cannot hold a lock: " +
+			"also set localSessionsUpgradingEnabled=true"
 	case code == codeQuotaExceeded:
 		return "a hard quota on the locks' path is used up: raise it with zkCli's setquota"
 	case code == codeMarshalling, code == codeUnimplemented, errors.Is(err, zk.ErrAPIError):
@@ -83,7 +86,8 @@ func classify(err error) error {
 	case err == nil, isAny(err, driver.ErrLost, format.ErrDamaged), errors.As(err, new(refusal)):
 		return err
 	case isAny(err, invalidPaths...):
-		return fmt.Errorf("%w: with an empty prefix it must be a ZooKeeper path, such as /locks/job: %w", driver.ErrInvalidName, err)
+		return fmt.Errorf("%w: with an empty prefix it must be a ZooKeeper path, such as /locks/job: %w",
+			driver.ErrInvalidName, err)
 	case adviceFor(err) != "":
 		return fmt.Errorf("%w; %s", err, adviceFor(err))
 	}

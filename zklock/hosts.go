@@ -83,7 +83,8 @@ func (h *hosts) dial(network, address string, _ time.Duration) (net.Conn, error)
 	if h.offlineSince.IsZero() {
 		h.offlineSince = time.Now()
 	}
-	if h.failures++; h.failures > len(h.servers) {
+	h.failures++
+	if h.failures > len(h.servers) {
 		h.failures = 1
 		select {
 		case <-time.After(retryPause):
@@ -96,7 +97,8 @@ func (h *hosts) dial(network, address string, _ time.Duration) (net.Conn, error)
 	conn, err := h.connect(ctx, network, address)
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if h.conn = conn; err != nil {
+	h.conn = conn
+	if err != nil {
 		h.failure = err
 		return nil, err
 	}

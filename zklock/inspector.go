@@ -81,7 +81,8 @@ func (s inspector) readClaimant(ctx context.Context, parent, child string) (_ dr
 		claimant.ID = fmt.Sprint(stat.Czxid, " ", child) // The name alone is not unique, because numbers start again under a new parent.
 	}
 	if !claimant.HeldSince.IsZero() {
-		if s.holdersAdded.Add(1)%maxKnownHolders == 0 {
+		added := s.holdersAdded.Add(1)
+		if added%maxKnownHolders == 0 {
 			s.knownHolders.Clear()
 		}
 		s.knownHolders.Store(node, claimant)
@@ -114,7 +115,8 @@ func (s inspector) Break(ctx context.Context, name string, holder driver.Claiman
 	}
 	_, child, ephemeral := strings.Cut(holder.ID, " ")
 	if !ephemeral {
-		return fmt.Errorf("%w: the first node under this name is not ephemeral, so it may be data; if it is not, delete it with zkCli", errors.ErrUnsupported)
+		return fmt.Errorf("%w: the first node under this name is not ephemeral, so it may be data; "+
+			"if it is not, delete it with zkCli", errors.ErrUnsupported)
 	}
 	return s.do(ctx, func(*session) error {
 		_, stat, err := s.client.Get(parent + "/" + child)

@@ -89,7 +89,8 @@ func (s *socket) editRequest(request []byte) {
 		return
 	}
 	clear(request[requestZxid:requestTimeout])
-	if s.closeSession = !loginRefused && !h.closeSent; !s.closeSession {
+	s.closeSession = !loginRefused && !h.closeSent
+	if !s.closeSession {
 		// The server answers a wrong password with "expired", and the client then starts a new session.
 		clear(request[requestPassword:])
 	}
@@ -108,11 +109,13 @@ func (s *socket) Read(buffer []byte) (int, error) {
 	}
 	h := s.hosts
 	if errors.Is(err, io.EOF) {
-		h.setFailure(fmt.Errorf("the server hung up, as one does that has no quorum, has reached maxClientCnxns, or has lost data: %w", err))
+		h.setFailure(fmt.Errorf("the server hung up, as one does that has no quorum, "+
+			"has reached maxClientCnxns, or has lost data: %w", err))
 	} else if err != nil {
 		h.setFailure(err)
 	}
-	if s.reply = append(s.reply, buffer[:n]...); len(s.reply) < replyTimeoutEnd {
+	s.reply = append(s.reply, buffer[:n]...)
+	if len(s.reply) < replyTimeoutEnd {
 		return n, err
 	}
 	switch granted := time.Duration(int32(binary.BigEndian.Uint32(s.reply[replyTimeout:]))) * time.Millisecond; {

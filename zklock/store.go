@@ -73,7 +73,8 @@ func (s *store) preflight(ctx context.Context, ensemble Config, config driver.Co
 	granted := s.firstTimeout
 	s.mu.Unlock()
 	if granted < config.TTL.Truncate(time.Millisecond) {
-		config.Logger.Warn("distlock: ZooKeeper granted a shorter session than the TTL; raise its maxSessionTimeout for more", "asked", config.TTL, "granted", granted)
+		config.Logger.Warn("distlock: ZooKeeper granted a shorter session than the TTL; raise its maxSessionTimeout for more",
+			"asked", config.TTL, "granted", granted)
 	}
 	s.ttl = reliable(granted)
 	if s.verbatim {

@@ -33,7 +33,8 @@ func (s *store) offset() (offset, error) {
 	}
 	value, err := strconv.ParseUint(stored.data, 10, 57)
 	if err != nil {
-		return offset{}, refusal{fmt.Errorf("%q does not hold a token offset: delete it, and raise tokens above the greatest one in use", s.offsetNode.node)}
+		return offset{}, refusal{fmt.Errorf("%q does not hold a token offset: "+
+			"delete it, and raise tokens above the greatest one in use", s.offsetNode.node)}
 	}
 	return offset{stored, int64(value)}, nil
 }

@@ -27,7 +27,8 @@ func open(target driver.URL, config driver.Config) (*driver.Connector, error) {
 	if ensemble.TLS, err = lockurl.TakeTLS(target.Params, target.Scheme == "zks", "zks"); err != nil {
 		return nil, err
 	}
-	if err := lockurl.RefuseRest(target.Params, append([]string{"username", "password", "acl", "marker", "max_path_bytes"}, lockurl.TLSParams...)...); err != nil {
+	known := append([]string{"username", "password", "acl", "marker", "max_path_bytes"}, lockurl.TLSParams...)
+	if err := lockurl.RefuseRest(target.Params, known...); err != nil {
 		return nil, err
 	}
 	return ensemble.open(config)

@@ -67,7 +67,8 @@ func (ensemble Config) open(config driver.Config) (*driver.Connector, error) {
 	case !markerPattern.MatchString(ensemble.Marker):
 		return nil, fmt.Errorf("the marker %q must have only letters, - and _", ensemble.Marker)
 	case !pathPattern.MatchString(root):
-		return nil, fmt.Errorf("ZooKeeper cannot hold the path %q: keep the chroot and the prefix to printable characters", root)
+		return nil, fmt.Errorf("ZooKeeper cannot hold the path %q: "+
+			"keep the chroot and the prefix to printable characters", root)
 	case (ensemble.Username == "") != (ensemble.Password == ""), ensemble.CreatorOnly && ensemble.Username == "":
 		return nil, errors.New("ZooKeeper needs both a user and a password for this: write USER:PASSWORD@")
 	}
@@ -90,7 +91,9 @@ func (ensemble Config) connect(ctx context.Context, root string, config driver.C
 		return nil, err
 	}
 	s.setsParents.Store(!s.verbatim)
-	s.updates = tasks.Batcher[*update]{Send: s.sendUpdates, Inline: true, Limit: min(maxBatchedUpdates, s.paths.Limit/maxBatchedBytes), Tasks: &s.tasks}
+	s.updates = tasks.Batcher[*update]{
+		Send: s.sendUpdates, Inline: true, Limit: min(maxBatchedUpdates, s.paths.Limit/maxBatchedBytes), Tasks: &s.tasks,
+	}
 	s.offsetNode, s.graceMarker = watched{store: s, node: s.root + "/!tokens"}, watched{store: s, node: s.root + "/!marker"}
 	s.noGracePeriod = config.NoGracePeriod
 	s.connectAgain = func(ctx context.Context) (driver.Driver, error) { return ensemble.connect(ctx, root, config) }

@@ -137,11 +137,13 @@ func Reach(ctx context.Context, dial Func, addresses []string) error {
 // refused the other's certificate, which waiting will not cure.
 func Failure(err error) error {
 	if _, untrusted := errors.AsType[*tls.CertificateVerificationError](err); untrusted {
-		return fmt.Errorf("%w; give the authority that signed it (tls_ca, or sslrootcert for Postgres), and use a host name that it lists", err)
+		return fmt.Errorf("%w; give the authority that signed it (tls_ca, or sslrootcert for Postgres), "+
+			"and use a host name that it lists", err)
 	}
 	// Package crypto/tls has no type for the alerts that it receives.
 	if alert, ok := errors.AsType[*net.OpError](err); ok && alert.Op == "remote error" && strings.Contains(alert.Error(), "certificate") {
-		return fmt.Errorf("%w; give a client certificate that the server trusts (tls_cert and tls_key, or sslcert and sslkey for Postgres)", err)
+		return fmt.Errorf("%w; give a client certificate that the server trusts "+
+			"(tls_cert and tls_key, or sslcert and sslkey for Postgres)", err)
 	}
 	return fmt.Errorf("%w: %w", driver.ErrUnavailable, err)
 }

@@ -41,17 +41,13 @@ func (w MetadataWriter) For(request driver.Request) string {
 	return w.head + `,"mode":` + mode + `,"since":` + strconv.FormatInt(time.Now().UnixMilli(), 10) + "}"
 }
 
-// WithSequence adds a hold's sequence to its metadata, for a store that would not show it otherwise.
-func WithSequence(metadata string, sequence int64) string {
-	return metadata[:len(metadata)-1] + `,"sequence":` + strconv.FormatInt(sequence, 10) + "}"
-}
-
 // WithHold adds to a claim's metadata when it was granted, and its sequence unless that is 0.
 func WithHold(metadata string, sequence int64, granted time.Time) string {
+	metadata = metadata[:len(metadata)-1]
 	if sequence != 0 {
-		metadata = WithSequence(metadata, sequence)
+		metadata += `,"sequence":` + strconv.FormatInt(sequence, 10)
 	}
-	return metadata[:len(metadata)-1] + `,"held":` + strconv.FormatInt(granted.UnixMilli(), 10) + "}"
+	return metadata + `,"held":` + strconv.FormatInt(granted.UnixMilli(), 10) + "}"
 }
 
 // ReadMetadata returns what the metadata says. Any other text is another library's.

@@ -36,13 +36,15 @@ func DecodeResult(stored []byte, limit int) ([]byte, error) {
 	case len(stored) > 0 && stored[0] == whole:
 		return stored[1:], nil
 	case len(stored) > 0 && stored[0] == tooLarge:
-		return nil, fmt.Errorf("%w: the function ran and returned %.20s bytes, and this store keeps %d; return a reference to the data instead", ErrTooLarge, stored[1:], limit)
+		return nil, fmt.Errorf("%w: the function ran and returned %.20s bytes, and this store keeps %d; "+
+			"return a reference to the data instead", ErrTooLarge, stored[1:], limit)
 	}
 	return nil, ErrDamaged
 }
 
 // ErrDamaged means that something else has written where a result belongs.
-var ErrDamaged = errors.New("what is stored under this key is not a result: remove it from the store, and the function runs again")
+var ErrDamaged = errors.New("what is stored under this key is not a result: " +
+	"remove it from the store, and the function runs again")
 
 // Digest is the hash that stands for a key in stores whose own keys must be short.
 func Digest(key string) string { return fmt.Sprintf("%x", sha256.Sum256([]byte(key))) }

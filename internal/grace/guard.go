@@ -47,7 +47,7 @@ const (
 // Settings holds what a test can tell a Guard.
 type Settings struct{ knownNew bool }
 
-// KnownNew, given to distlock.WithSetting, says that a test's prefix is new, so that Open need not wait for objections.
+// KnownNew is for distlock.WithSetting. It says that a test's prefix is new, so Open need not wait for objections.
 func KnownNew(settings *Settings) { settings.knownNew = true }
 
 // A Guard is a driver that adds the grace period to another.
@@ -93,7 +93,8 @@ func Protect(ctx context.Context, store *lazy.Store, config driver.Config, peers
 		checker.CheckWith(g.check)
 	}
 	guarded := &lazy.Store{Driver: g, Info: store.Info}
-	if guarded.Markers = nil; store.Tokens != nil {
+	guarded.Markers = nil
+	if store.Tokens != nil {
 		guarded.Tokens = tokens{store.Tokens, g}
 	}
 	if config.InspectOnly {

@@ -175,7 +175,8 @@ func (s *shard) adopt(found driver.Evidence, asked time.Time, position int64) {
 	g.peers.report(v.began, m.longest(now))
 	if left := time.Until(v.opens); left > 0 && m.Cause != "" && (known.Cause == "" || known.refusal() == nil) {
 		g.tasks.Go(func() { // a logger may block
-			g.config.Logger.Warn("distlock: the store may have lost locks, so it grants none during a grace period", "cause", m.Cause.String(), "left", left.Round(time.Millisecond))
+			g.config.Logger.Warn("distlock: the store may have lost locks, so it grants none during a grace period",
+				"cause", m.Cause.String(), "left", left.Round(time.Millisecond))
 		})
 	}
 }

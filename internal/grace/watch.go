@@ -31,7 +31,8 @@ func (g *Guard) setTimerLocked(after time.Duration) {
 
 // restLocked stops the watch, and plans the withdrawal of a long TTL.
 func (g *Guard) restLocked() {
-	if g.watching = false; g.ttl > longTTL {
+	g.watching = false
+	if g.ttl > longTTL {
 		g.setTimerLocked(maxSlack)
 	}
 }
@@ -83,7 +84,8 @@ func (g *Guard) withdrawUse(ctx context.Context) {
 		defer s.turn.Unlock()
 		g.mu.Lock()
 		uncovered, idle := *s.known.Load(), g.busy == 0
-		if uncovered.covered = (time.Time{}); idle {
+		uncovered.covered = (time.Time{})
+		if idle {
 			s.known.Store(&uncovered)
 		}
 		g.mu.Unlock()

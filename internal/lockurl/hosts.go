@@ -30,11 +30,14 @@ func hostListError(cause string) error {
 func checkRepeats(rest, authority, path string) error {
 	switch {
 	case repeatedScheme.MatchString(rest):
-		return hostListError("a host in the URL has a scheme of its own, so give the scheme only once, and commas between the hosts")
+		return hostListError("a host in the URL has a scheme of its own, " +
+			"so give the scheme only once, and commas between the hosts")
 	case repeatedLogin.MatchString(authority):
-		return hostListError("a later host in the URL has its own user and password, so give them only once, with any @ or comma inside them as %40 or %2C")
+		return hostListError("a later host in the URL has its own user and password, " +
+			"so give them only once, with any @ or comma inside them as %40 or %2C")
 	case authority != "" && hostInPath.MatchString(path) && (strings.Contains(authority, "@") || !strings.Contains(path, "@")):
-		return hostListError("a host in the URL follows the path, so give the path only once, after the last host, with any comma inside it as %2C")
+		return hostListError("a host in the URL follows the path, " +
+			"so give the path only once, after the last host, with any comma inside it as %2C")
 	}
 	return nil
 }
@@ -68,7 +71,8 @@ func parseHosts(list string, local bool) ([]string, error) {
 		}
 		parts := hostPattern.FindStringSubmatch(host)
 		if parts == nil {
-			return nil, errors.New("a host in the URL is malformed: write HOST, HOST:PORT or [IPV6]:PORT, with commas between hosts and the scheme only once")
+			return nil, errors.New("a host in the URL is malformed: " +
+				"write HOST, HOST:PORT or [IPV6]:PORT, with commas between hosts and the scheme only once")
 		}
 		if parts[2] != "" {
 			if port, err := strconv.ParseUint(parts[2][1:], 10, 16); err != nil || port == 0 {

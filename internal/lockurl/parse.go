@@ -24,11 +24,13 @@ var (
 	// loginParam finds a parameter in which an @ is to be expected.
 	loginParam = regexp.MustCompile(`(?i)(^|&)(user|username|password)=[^&]*`)
 
-	errMisplaced = errors.New("a parameter in the URL is out of place: write ? before the first parameter and & before each of the others, " +
+	errMisplaced = errors.New("a parameter in the URL is out of place: " +
+		"write ? before the first parameter and & before each of the others, " +
 		"as in redis://HOST:PORT?password=PASSWORD&prefix=NAME; if that text is not a parameter, write its = as %3D")
 	errEncoding = errors.New("the URL is ambiguous: percent-encode special characters in its password and parameters " +
 		"(@ is %40, / is %2F, ? is %3F, & is %26, # is %23, % is %25, ; is %3B)")
-	errFragment = errors.New("the URL has a #, and no store takes a fragment: give a Sentinel's master as master_name=NAME, and percent-encode any other # as %23")
+	errFragment = errors.New("the URL has a #, and no store takes a fragment: " +
+		"give a Sentinel's master as master_name=NAME, and percent-encode any other # as %23")
 )
 
 var (
@@ -46,7 +48,8 @@ func Parse(raw string) (driver.URL, error) {
 	}
 	scheme := schemePattern.FindStringSubmatch(raw)
 	if scheme == nil {
-		return driver.URL{}, errors.New("the URL does not start with a scheme: write it like redis://HOST:PORT or file:///DIR, without quotes")
+		return driver.URL{}, errors.New("the URL does not start with a scheme: " +
+			"write it like redis://HOST:PORT or file:///DIR, without quotes")
 	}
 	rest := raw[len(scheme[0]):]
 	if scheme[2] == "/" {
@@ -129,7 +132,8 @@ func parseParams(query string, literal bool) (url.Values, error) {
 		case ownParam.MatchString(value) || !isPassword(key) && misplacedParam.MatchString(value):
 			return nil, errMisplaced
 		case !isPassword(key) && !isHostParam(key) && hostInValue.MatchString(value):
-			return nil, hostListError("a host in the URL follows a parameter, so give the parameters last, with any comma inside them as %2C")
+			return nil, hostListError("a host in the URL follows a parameter, " +
+				"so give the parameters last, with any comma inside them as %2C")
 		case key == "addr" && strings.ContainsAny(decoded, ",;"):
 			return nil, hostListError("the parameter addr has several hosts, so list the hosts before the path")
 		case keyErr != nil || valueErr != nil || strings.Contains(key, ";") || asQuery && strings.ContainsAny(value, ";#"):
@@ -151,7 +155,8 @@ func checkUnique(raw string, params url.Values) error {
 		case isHostParam(key):
 			return hostListError("the URL has a parameter for each host, so list the hosts before the path")
 		case MayShowPassword(raw, err.Error()):
-			return errors.New("a parameter is given twice with different values: keep one, or percent-encode & in a password as %26")
+			return errors.New("a parameter is given twice with different values: " +
+				"keep one, or percent-encode & in a password as %26")
 		default:
 			return err
 		}

@@ -92,7 +92,8 @@ func (k *Key) Forget(ctx context.Context) error {
 			stored, err = k.load(ctx)
 		}
 		if err == nil && stored != nil {
-			err = errors.New("the store still has the result, whose token is greater than today's: if the store was restored or replaced, raise its tokens")
+			err = errors.New("the store still has the result, whose token is greater than today's: " +
+				"if the store was restored or replaced, raise its tokens")
 		}
 		return k.wrap(err)
 	})
@@ -141,7 +142,8 @@ func (k *Key) produce(ctx context.Context, keep time.Duration, fn func(context.C
 		if err != nil {
 			return err
 		}
-		if made = value; made == nil {
+		made = value
+		if made == nil {
 			made = []byte{}
 		}
 		stored = format.EncodeResult(made, k.limit())

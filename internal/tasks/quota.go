@@ -29,7 +29,8 @@ type Ticket struct {
 func (q *Quota) Enter(t *Ticket, size int, wait bool, listener driver.Listener) bool {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	switch t.size = size; {
+	t.size = size
+	switch {
 	case t.admitted:
 	case q.waiting.Len() == 0 && q.used+size <= q.Limit:
 		q.used, t.admitted = q.used+size, true
