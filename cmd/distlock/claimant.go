@@ -11,13 +11,14 @@ import (
 
 // A claimant is a holder or a waiter as it is printed.
 type claimant struct {
-	Mode    string    `json:"mode"`
-	Permits int       `json:"permits,omitzero"`
-	Foreign bool      `json:"foreign,omitzero"`
-	Owner   string    `json:"owner,omitzero"`
-	Host    string    `json:"host,omitzero"`
-	PID     int       `json:"pid,omitzero"`
-	Since   time.Time `json:"since,omitzero"`
+	Mode      string    `json:"mode"`
+	Permits   int       `json:"permits,omitzero"`
+	Foreign   bool      `json:"foreign,omitzero"`
+	Owner     string    `json:"owner,omitzero"`
+	Host      string    `json:"host,omitzero"`
+	PID       int       `json:"pid,omitzero"`
+	Since     time.Time `json:"since,omitzero"`
+	HeldSince time.Time `json:"held_since,omitzero"`
 	// Token is a string in JSON, because many parsers would round a 64-bit number.
 	Token      int64 `json:"token,omitzero,string"`
 	OtherLocks int   `json:"other_locks,omitzero"`
@@ -30,7 +31,9 @@ func newClaimants(found ...distlock.Claimant) []claimant {
 		if c.Shared {
 			mode = "shared"
 		}
-		all = append(all, claimant{mode, c.Permits, c.Foreign, c.Owner, c.Host, c.PID, c.Since.UTC(), c.Token, c.OtherLocks})
+		all = append(all, claimant{
+			mode, c.Permits, c.Foreign, c.Owner, c.Host, c.PID, c.Since.UTC(), c.HeldSince.UTC(), c.Token, c.OtherLocks,
+		})
 	}
 	return all
 }
@@ -39,13 +42,14 @@ const unknown = "-"
 
 var claimantColumns = []string{"MODE", "OWNER", "HOST", "PID", "AGE", "TOKEN"}
 
-func (c claimant) cells() []string {
+// cells counts the age from since, which is when a holder got the lock or a waiter asked for it.
+func (c claimant) cells(since time.Time) []string {
 	mode, age := c.Mode, unknown
 	if c.Permits > 0 {
 		mode = fmt.Sprintf("1-of-%d", c.Permits)
 	}
-	if !c.Since.IsZero() {
-		age = max(time.Since(c.Since), 0).Truncate(time.Second).String()
+	if !since.IsZero() {
+		age = max(time.Since(since), 0).Truncate(time.Second).String()
 	}
 	return []string{mode, c.owner(), cmp.Or(quoteIfNeeded(c.Host), unknown), number(int64(c.PID)), age, number(c.Token)}
 }

@@ -45,7 +45,7 @@ func TestTablesAndJSON(t *testing.T) {
 		`STATE MODE OWNER HOST PID AGE TOKEN SINCE holds exclusive billing %s %d %s waits exclusive next %[1]s - %[3]s`, where, token, since))
 
 	details := fmt.Sprintf(`"host": "%s", "pid": %d, "since": "%sZ"`, host, os.Getpid(), since)
-	holders := fmt.Sprintf(`\[ { "mode": "exclusive", "owner": "billing", %s, "token": "%d" } \]`, details, token)
+	holders := fmt.Sprintf(`\[ { "mode": "exclusive", "owner": "billing", %s, "held_since": "%sZ", "token": "%d" } \]`, details, since, token)
 	line := `{ "name": "job", "holders": ` + holders + `, "waiters": \[ { "mode": "exclusive", "owner": "next", ` + details + ` } \] }`
 	u.matches("distlock show job --json", line)
 	u.matches("distlock ls --json jo", `\[ `+line+` \]`)
@@ -94,4 +94,17 @@ func TestBreakHitsOnlyWhatWasMeant(t *testing.T) {
 	u.run(command+" --yes", 0, "also ends 1 other lock")
 	first.exits(75)
 	second.exits(75)
+}
+
+func TestAgeOfAHolderLeavesOutItsWait(t *testing.T) {
+	asked := time.Now().Add(-time.Hour)
+	lock := newLockReport(nil, distlock.Line{
+		Name:    "job",
+		Holders: []distlock.Claimant{{Since: asked, HeldSince: asked.Add(55 * time.Minute)}, {Since: asked}},
+		Waiters: []distlock.Claimant{{Since: asked}},
+	})
+	ages := func(r report) string { return fmt.Sprint(regexp.MustCompile(`\w+m`).FindAllString(r.text(), -1)) }
+	if listed, shown := ages(listReport{lock}), ages(lock); listed != "[5m]" || shown != "[5m 1h0m]" {
+		t.Errorf("ls has the ages %s, and show has %s", listed, shown)
+	}
 }

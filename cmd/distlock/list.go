@@ -47,7 +47,8 @@ func (all listReport) text() string {
 			holders = []claimant{{Mode: unknown}}
 		}
 		for _, holder := range holders {
-			rows = append(rows, slices.Concat([]string{quoteIfNeeded(l.Name)}, holder.cells(), []string{strconv.Itoa(len(l.Waiters))}))
+			cells := append(holder.cells(holder.HeldSince), strconv.Itoa(len(l.Waiters)))
+			rows = append(rows, slices.Insert(cells, 0, quoteIfNeeded(l.Name)))
 		}
 	}
 	return table(rows)

@@ -42,14 +42,14 @@ func (l lockReport) text() string {
 	}
 	rows := [][]string{slices.Concat([]string{"STATE"}, claimantColumns, []string{"SINCE"})}
 	for i, c := range slices.Concat(l.Holders, l.Waiters) {
-		state, since := "holds", unknown
+		state, since, date := "holds", c.HeldSince, unknown
 		if i >= len(l.Holders) {
-			state = "waits"
+			state, since = "waits", c.Since
 		}
-		if !c.Since.IsZero() {
-			since = c.Since.Local().Format(time.RFC3339)
+		if !since.IsZero() {
+			date = since.Local().Format(time.RFC3339)
 		}
-		rows = append(rows, slices.Concat([]string{state}, c.cells(), []string{since}))
+		rows = append(rows, slices.Concat([]string{state}, c.cells(since), []string{date}))
 	}
 	return table(rows)
 }
