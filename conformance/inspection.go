@@ -60,6 +60,29 @@ var inspection = property{"Inspection", []check{
 				queue.Waiters[1].Owner == "second"
 		})
 	}},
+	{"HoldIsTimedFromItsGrant", hasInspection, func(f *fixture) {
+		a, b := f.open(), f.openShortTTL()
+		first := f.lock(a, name)
+		waiter := f.enqueue(b, 2)
+		f.expectWaiting("the waiter", waiter)
+		for _, waiting := range f.awaitQueue(a, func(distlock.Line) bool { return true }).Waiters {
+			if !waiting.HeldSince.IsZero() {
+				f.Fatalf("a waiter is shown as %+v", waiting)
+			}
+		}
+		released := time.Now()
+		f.unlock(first)
+		lease, granted := f.awaitGrant(waiter, prompt), time.Now()
+		f.staysHeld(lease, f.TTL/2) // a store may learn the time from the first renewal, which must not replace it
+		timed := func(queue distlock.Line) bool { return len(queue.Holders) == 1 && !queue.Holders[0].HeldSince.IsZero() }
+		since := f.awaitQueue(a, timed).Holders[0].HeldSince
+		if since.Before(released.Add(-settle/2)) || since.After(granted.Add(settle/2)) {
+			f.Fatalf("a grant between %v and %v is shown at %v", released, granted, since)
+		}
+		if again := f.awaitQueue(a, timed).Holders[0].HeldSince; !again.Equal(since) {
+			f.Fatalf("the time of the grant went from %v to %v", since, again)
+		}
+	}},
 	{"ListIsByPrefix", hasInspection, func(f *fixture) {
 		want := map[string]bool{}
 		var a client
