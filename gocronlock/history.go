@@ -21,11 +21,11 @@ const (
 var errUnchanged = errors.New("the history has that start already")
 
 // A history is a job's recent starts in Unix nanoseconds, oldest first. It has a key of its
-// own, because earlier releases accept only one number under the key of the last start.
+// own, because the last release accepts only one number under the key of the last start.
 type history []int64
 
-// addToHistory returns the stored history, after adding started unless that is 0. A start is added
-// by the next firing that reads it, so the history covers an earlier release's starts too.
+// addToHistory returns the stored history, after adding started unless that is 0.
+// A start is added by the next firing that reads it.
 func addToHistory(ctx context.Context, key *memo.Key, started int64, keep time.Duration) (starts history, err error) {
 	if started == 0 {
 		return nil, nil
@@ -62,7 +62,8 @@ func (h history) count(after, last int64) (n int) {
 // period returns the median time between recent starts, or 0 if they do not show it. It leaves out
 // times far below their mean or below expected, which come from RunNow or from a backlog.
 func (h history) period(expected time.Duration) time.Duration {
-	if h = h[max(len(h)-periodSample, 0):]; len(h) < 2 {
+	h = h[max(len(h)-periodSample, 0):]
+	if len(h) < 2 {
 		return 0
 	}
 	least := max(time.Duration(h[len(h)-1]-h[0])/time.Duration(len(h)), expected) / 3

@@ -85,12 +85,16 @@ func (j *jobState) isServed(f firing, started int64, starts history) bool {
 	inStep := unseen == 1 && (f.gap-time.Duration(started-j.seen)).Abs() < f.gap/10
 	if inBacklog {
 		j.quick -= f.gap / 8 // an estimate that is too high must not last
-	} else if j.quick = quick; unseen == 0 || inStep {
-		j.surplus = min(j.surplus, unseen-1)
+	} else {
+		j.quick = quick
+		if unseen == 0 || inStep {
+			j.surplus = min(j.surplus, unseen-1)
+		}
 	}
 	// A start that an earlier firing has seen belongs to an earlier tick, whatever its time.
 	served := started != j.seen && f.at.Sub(time.Unix(0, started)) < window || inBacklog && j.surplus >= 0
-	if j.seen = started; served {
+	j.seen = started
+	if served {
 		j.surplus = max(j.surplus, 0)
 	}
 	return served
@@ -100,7 +104,8 @@ func (j *jobState) isServed(f firing, started int64, starts history) bool {
 func (j *jobState) start(f firing) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if j.seen = f.at.UnixNano(); j.surplus > 0 {
+	j.seen = f.at.UnixNano()
+	if j.surplus > 0 {
 		j.surplus++ // f has used none of the others' starts
 	} else {
 		j.surplus = 0

@@ -85,7 +85,8 @@ func (c *claim) acquire(ctx context.Context) (driver.Status, error) {
 		}
 	}
 	item, found, err := s.get(c.key)
-	if c.contended = err == nil && !c.mayReplace(item); c.contended {
+	c.contended = err == nil && !c.mayReplace(item)
+	if c.contended {
 		return driver.Status{Recheck: pollInterval/2 + rand.N(pollInterval)}, nil
 	}
 	// If the caller has gone, taking the lock would only delay others.
@@ -104,7 +105,8 @@ func (c *claim) mayReplace(item *memcache.Item) bool {
 // replace stores the claim if item has not changed since it was read.
 func (c *claim) replace(item *memcache.Item, lifetime int32) (expires time.Time, err error) {
 	expires = time.Now().Add(c.store.ttl)
-	return expires, c.store.compareAndSwap(&memcache.Item{Key: c.key, Value: []byte(c.value), Expiration: lifetime, CasID: item.CasID})
+	item.Value, item.Flags, item.Expiration = []byte(c.value), 0, lifetime
+	return expires, c.store.compareAndSwap(item)
 }
 
 func (s *store) compareAndSwap(item *memcache.Item) error {

@@ -1,6 +1,5 @@
 // Package memcachelock keeps locks in Memcached. Waiters poll and are served in no
-// order, and there are no fencing tokens. A lock that the server evicts or forgets is free for another
-// holder. Use it to save duplicate work, not to protect data.
+// order, and there are no fencing tokens. Use it to save duplicate work, not to protect data.
 //
 // Importing it registers the schemes memcached and memcache. See docs/memcached.md.
 package memcachelock

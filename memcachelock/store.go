@@ -13,6 +13,7 @@ import (
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/failure"
 	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/tasks"
 )
@@ -145,7 +146,7 @@ func (s *store) classify(err error) error {
 	}
 	// When one connection breaks or reaches another server, the next calls should connect afresh.
 	// A context that ends, or an error reply, says nothing about the other connections.
-	if s.conns != nil && !errors.Is(err, context.Canceled) && !errors.Is(err, context.DeadlineExceeded) && !strings.Contains(err.Error(), unexpectedReply) {
+	if s.conns != nil && !failure.IsContextError(err) && !strings.Contains(err.Error(), unexpectedReply) {
 		_ = s.client.Close()
 	}
 	return classify(err)

@@ -36,15 +36,17 @@ func open(target driver.URL, config driver.Config) (*driver.Connector, error) {
 	}
 	secure, choiceErr := lockurl.TakeChoice(params, "tls", choices...)
 	tlsConfig, tlsErr := lockurl.TakeTLS(params, secure != "false", "")
-	if err := cmp.Or(choiceErr, tlsErr, lockurl.RefuseRest(params, append([]string{"username", "password", "tls"}, lockurl.TLSParams...)...)); err != nil {
+	known := append([]string{"username", "password", "tls"}, lockurl.TLSParams...)
+	if err := cmp.Or(choiceErr, tlsErr, lockurl.RefuseRest(params, known...)); err != nil {
 		return nil, err
 	}
 	return newConnector(config, func(ctx context.Context) (driver.Driver, error) {
 		conns := dialer.New(config.Dial)
-		srv := &server{address: lockurl.Addresses(target.Hosts, "11211")[0], dial: conns.Dial, tls: tlsConfig, user: user, password: password, ttl: config.TTL}
+		address := lockurl.Addresses(target.Hosts, "11211")[0]
+		srv := &server{address: address, dial: conns.Dial, tls: tlsConfig, user: user, password: password, ttl: config.TTL}
 		s := &store{client: memcache.NewFromSelector(srv), conns: conns}
-		srv.closeIdle = s.client.Close
-		s.client.DialContext, s.client.Timeout, s.client.MaxIdleConns = srv.connect, max(config.Timeout, 2*time.Second), callLimit+renewalLimit
+		srv.closeIdle, s.client.DialContext = s.client.Close, srv.connect
+		s.client.Timeout, s.client.MaxIdleConns = max(config.Timeout, 2*time.Second), callLimit+renewalLimit
 		err := s.start(ctx, config)
 		if err == nil {
 			err = s.classify(srv.preflight(ctx, config.Logger))

@@ -47,7 +47,8 @@ func (s *store) confirm() *confirmation {
 func (c *confirmation) finish(err error) {
 	c.finder.mu.Lock()
 	defer c.finder.mu.Unlock()
-	if c.err = err; err != nil && c.finder.confirmed == c {
+	c.err = err
+	if err != nil && c.finder.confirmed == c {
 		c.finder.confirmed = nil
 	}
 	close(c.done)
@@ -71,7 +72,8 @@ func (s *store) poll(primary string) error {
 				err = errUnconfirmed
 			}
 			needed := (view.sentinels + 1) / 2
-			if err == nil && needed > 1 && len(f.addresses) < view.sentinels && f.clients[address].CkQuorum(ctx, f.master).Err() == nil {
+			speaksForRest := err == nil && needed > 1 && len(f.addresses) < view.sentinels
+			if speaksForRest && f.clients[address].CkQuorum(ctx, f.master).Err() == nil {
 				needed = 1
 			}
 			votes <- vote{needed, err}
@@ -84,7 +86,8 @@ func (s *store) poll(primary string) error {
 		if v := <-votes; isRefusal(v.err) {
 			failed = fmt.Errorf("%w; a Sentinel says: %s", errUnconfirmed, v.err.Error())
 		} else if v.err == nil {
-			if agreed++; agreed >= v.needed {
+			agreed++
+			if agreed >= v.needed {
 				return nil
 			}
 		}

@@ -1,7 +1,9 @@
 package redislock_test
 
 import (
+	"errors"
 	"fmt"
+	"os/exec"
 	"regexp"
 	"slices"
 	"strings"
@@ -67,4 +69,33 @@ func TestStoredFormatOfSharersAndResults(t *testing.T) {
 			t.Errorf("the result expires in %v", left)
 		}
 	})
+}
+
+func TestLongPermitsAreCountedTogetherWithTheLastRelease(t *testing.T) {
+	url := "redis://" + testserver.Redis(t).Address
+	program, locker := locktest.BuildAt(t, "..", locktest.Releases[1], "testdata/permits.go"), locktest.Open(t, url)
+	lastRelease := func(number int) (taken int) {
+		command := exec.Command(program, url, fmt.Sprint(number))
+		input, output := locktest.Succeeds(command.StdinPipe())(t), locktest.Succeeds(command.StdoutPipe())(t)
+		locktest.Must(t, command.Start())
+		t.Cleanup(func() { _, _ = input.Close(), command.Wait() })
+		locktest.Succeeds(fmt.Fscan(output, &taken))(t)
+		return taken
+	}
+	current := func(number int) (taken int) {
+		for ; taken < 100; taken++ {
+			lease, err := locker.Semaphore("pool", number).TryLock(t.Context())
+			if errors.Is(err, distlock.ErrLocked) {
+				break
+			}
+			locktest.Must(t, err)
+			locktest.UnlockAtClose(lease)
+		}
+		return taken
+	}
+	locktest.UnlockAtClose(locktest.Succeeds(locker.Semaphore("pool", 3).Lock(t.Context()))(t))
+	taken := []int{lastRelease(3), current(2), current(5), lastRelease(3), lastRelease(5), current(6)}
+	if want := []int{2, 0, 2, 0, 0, 1}; !slices.Equal(taken, want) {
+		t.Errorf("they took %v permits, want %v", taken, want)
+	}
 }

@@ -67,12 +67,15 @@ func (s *store) List(ctx context.Context, prefix string) iter.Seq2[driver.Line, 
 		pattern := globEscaper.Replace(s.layout.hold(prefix)) + "*"
 		for cursor := uint64(0); err == nil && len(primaries) > 0; {
 			var found *redis.ScanCmd
-			found, err = tasks.Await(ctx, &s.tasks, func() (*redis.ScanCmd, error) { return s.scan(ctx, primaries[0], cursor, pattern) })
+			found, err = tasks.Await(ctx, &s.tasks, func() (*redis.ScanCmd, error) {
+				return s.scan(ctx, primaries[0], cursor, pattern)
+			})
 			if err != nil {
 				break
 			}
 			var keys []string
-			if keys, cursor = found.Val(); !page(s.layout.names(keys)) {
+			keys, cursor = found.Val()
+			if !page(s.layout.names(keys)) {
 				break
 			}
 			if cursor == 0 {
@@ -89,7 +92,8 @@ func (s *store) scan(ctx context.Context, primary node, cursor uint64, pattern s
 		pipeline := primary.Pipeline()
 		write := pipeline.SetRange(ctx, s.layout.probe("0"), 0, "") // it changes nothing; see replica_check.lua
 		found = pipeline.Scan(ctx, cursor, pattern, scanCount)
-		if _, _ = pipeline.Exec(ctx); redis.IsReadOnlyError(write.Err()) { // each command keeps its own error
+		_, _ = pipeline.Exec(ctx) // each command keeps its own error
+		if redis.IsReadOnlyError(write.Err()) {
 			return write.Err()
 		}
 		return found.Err()

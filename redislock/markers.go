@@ -4,11 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"maps"
-	"slices"
 	"strconv"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -35,37 +32,29 @@ const (
 type markers struct {
 	store *store
 	// overlap is how long a former primary may go on after a promotion.
-	overlap time.Duration
-	latest  atomic.Pointer[string] // the epoch of the latest Swap
-	tags    sync.Map               // the shard names that have been seen
+	overlap     time.Duration
+	latest      atomic.Pointer[string] // the epoch of the latest Swap
+	farthestTag atomic.Int64           // the greatest shard name that shardOf has returned
 }
 
-// findShards is for a Cluster. A primary in a minority stops within 1.5 node
-// timeouts, and a forced failover can promote its replica as soon as it is cut off.
-func (m *markers) findShards(ctx context.Context, some node) {
+// clusterOverlap allows for a primary in a minority, which stops within 1.5 node
+// timeouts. A forced failover can promote its replica as soon as it is cut off.
+func clusterOverlap(ctx context.Context, some node) time.Duration {
 	const setting = "cluster-node-timeout"
 	milliseconds, _ := strconv.Atoi(some.ConfigGet(ctx, setting).Val()[setting])
-	m.overlap = cmp.Or(time.Duration(milliseconds)*time.Millisecond, defaultNodeTimeout)*3/2 + clusterTick
-	seen := map[node]bool{}
-	for number := range commonTags {
-		tag := strconv.Itoa(number)
-		if owner, _, err := m.store.primary(ctx, m.store.layout.probe(tag)); err != nil {
-			return
-		} else if !seen[owner] {
-			seen[owner] = true
-			m.tags.Store(tag, true)
-		}
-	}
+	return cmp.Or(time.Duration(milliseconds)*time.Millisecond, defaultNodeTimeout)*3/2 + clusterTick
 }
 
 // shardOf returns the name of a primary's shard, by the client's view of the Cluster.
 func (m *markers) shardOf(ctx context.Context, primary node) (string, error) {
-	for number := range tagLimit {
-		tag := strconv.Itoa(number)
+	for number := range int64(tagLimit) {
+		tag := strconv.FormatInt(number, 10)
 		if owner, _, err := m.store.primary(ctx, m.store.layout.probe(tag)); err != nil {
 			return "", err
 		} else if owner == primary {
-			m.tags.LoadOrStore(tag, true)
+			if number > m.farthestTag.Load() {
+				m.farthestTag.Store(number)
+			}
 			return tag, nil
 		}
 	}
@@ -76,18 +65,17 @@ func (m *markers) Shards(ctx context.Context) ([]string, error) {
 	if !m.store.layout.clustered {
 		return []string{""}, nil
 	}
-	shards, err := tasks.Await(ctx, &m.store.tasks, func() ([]string, error) {
-		current := map[string]bool{}
-		for tag := range m.tags.Range {
-			primary, _, err := m.store.primary(ctx, m.store.layout.probe(tag.(string)))
-			if err != nil {
+	shards, err := tasks.Await(ctx, &m.store.tasks, func() (shards []string, _ error) {
+		seen := map[node]bool{}
+		for number := range max(commonTags, m.farthestTag.Load()+1) {
+			tag := strconv.FormatInt(number, 10)
+			if owner, _, err := m.store.primary(ctx, m.store.layout.probe(tag)); err != nil {
 				return nil, err
-			}
-			if shard, err := m.shardOf(ctx, primary); err == nil {
-				current[shard] = true
+			} else if !seen[owner] {
+				seen[owner], shards = true, append(shards, tag)
 			}
 		}
-		return slices.Collect(maps.Keys(current)), nil
+		return shards, nil
 	})
 	return shards, classify(err)
 }

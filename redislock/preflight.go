@@ -7,8 +7,6 @@ import (
 	"strings"
 
 	"github.com/redis/go-redis/v9"
-
-	"github.com/distlock/distlock/internal/tasks"
 )
 
 // preflight proves that the store can serve, finds out whether it has slots, and
@@ -51,17 +49,9 @@ func (s *store) preflight(ctx context.Context) error {
 		return err
 	}
 	if s.layout.clustered && !s.config.NoGracePeriod {
-		s.markers.findShards(ctx, primary)
+		s.markers.overlap = clusterOverlap(ctx, primary)
 	}
-	// One shard that hangs must not keep the Locker from the others.
-	ctx, cancel := context.WithTimeout(ctx, s.config.Timeout)
-	defer cancel()
-	_, _ = tasks.Await(ctx, &s.tasks, func() (struct{}, error) {
-		return struct{}{}, s.cluster.ForEachMaster(ctx, func(ctx context.Context, node *redis.Client) error {
-			return s.checkServer(ctx, node)
-		})
-	})
-	return nil
+	return s.checkServer(ctx, primary)
 }
 
 // onConnect examines the server behind each new connection of a client that was made from a URL.
@@ -94,7 +84,8 @@ func (s *store) checkServer(ctx context.Context, node redis.Cmdable) error {
 		}
 	}
 	if connected, err := strconv.Atoi(field("connected_slaves")); err == nil && connected < s.replicas {
-		s.logOnce(ctx, slog.LevelWarn, "distlock: no lock is granted while Redis has fewer replicas than must acknowledge it; add some, or lower replicas", "connected", connected, "replicas", s.replicas)
+		s.logOnce(ctx, slog.LevelWarn, "distlock: no lock is granted while Redis has fewer replicas than must "+
+			"acknowledge it; add some, or lower replicas", "connected", connected, "replicas", s.replicas)
 	}
 	if field("aof_enabled") == "0" {
 		s.logOnce(ctx, slog.LevelInfo, "distlock: a restart of Redis drops the stored results; set appendonly to yes")

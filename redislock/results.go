@@ -56,10 +56,10 @@ func (s *store) Load(ctx context.Context, key string) (driver.Result, error) {
 }
 
 func (s *store) Save(ctx context.Context, kept driver.Result) error {
-	key := s.layout.result(kept.Key)
+	key, stored := s.layout.result(kept.Key), fmt.Appendf(nil, "%0*d%s", tokenDigits, kept.Token, kept.Value)
 	_, err := onPrimary(ctx, s, key, func(primary node) (struct{}, error) {
 		pipeline := primary.Pipeline()
-		pipeline.Eval(ctx, saveScript.source, []string{key}, fmt.Appendf(nil, "%0*d%s", tokenDigits, kept.Token, kept.Value), format.Milliseconds(kept.Keep))
+		pipeline.Eval(ctx, saveScript.source, []string{key}, stored, format.Milliseconds(kept.Keep))
 		acknowledged := s.newWait(ctx)
 		if s.replicas > 0 {
 			_ = pipeline.Process(ctx, acknowledged) // it only queues

@@ -100,7 +100,8 @@ func (f *primaryFinder) ask(ctx context.Context, sentinel string) (view sentinel
 	}
 	primary, flags := net.JoinHostPort(where.Val()[0], where.Val()[1]), state.Val()["flags"]
 	others, _ := strconv.Atoi(state.Val()["num-other-sentinels"])
-	view = sentinelView{primary: primary, failing: strings.Contains(flags, "o_down") || strings.Contains(flags, "failover_in_progress"), sentinels: others + 1}
+	failing := strings.Contains(flags, "o_down") || strings.Contains(flags, "failover_in_progress")
+	view = sentinelView{primary: primary, failing: failing, sentinels: others + 1}
 
 	f.mu.Lock()
 	defer f.mu.Unlock()

@@ -36,7 +36,7 @@ type store struct {
 	subscriber subscriber
 	tasks      tasks.Group
 	logged     sync.Map // the messages that logOnce has written
-	nodes      sync.Map // address to *batch.Batcher[*operation]
+	nodes      sync.Map // address to *tasks.Batcher[*operation]
 }
 
 type clusterClient interface {

@@ -31,7 +31,8 @@ func (s *store) Raise(ctx context.Context, above int64) (int64, error) {
 		raising.Go(func() {
 			for i := worker; i < len(tags); i += workers {
 				op := newRaise(&claim{store: s, keys: s.layout.counterKeys(tags[i])}, above)
-				if failures[worker] = s.run(ctx, op); failures[worker] != nil {
+				if err := s.run(ctx, op); err != nil {
+					failures[worker] = err
 					return
 				}
 				highest[worker] = max(highest[worker], op.result)
