@@ -4,7 +4,6 @@ import (
 	"bufio"
 	"bytes"
 	"fmt"
-	"io"
 	"net"
 	"strings"
 )
@@ -32,37 +31,23 @@ func (c *evictionsConn) Write(request []byte) (int, error) {
 func (c *evictionsConn) Read(buffer []byte) (int, error) {
 	if c.asked {
 		c.asked = false
-		if err := c.readBothReplies(); err != nil {
+		replies := bufio.NewReader(c.Conn)
+		items, err := readReply(replies)
+		var statistics string
+		if err == nil && strings.HasSuffix(items, end) { // after an error reply, the client closes the connection
+			statistics, err = readReply(replies)
+		}
+		if err != nil {
 			return 0, err
 		}
+		if _, rest, found := strings.Cut(statistics, "STAT evictions "); found {
+			count, _, _ := strings.Cut(rest, "\r")
+			fmt.Fprintf(&c.reply, "VALUE %s 0 %d 0\r\n%s\r\n", evictionsKey, len(count), count)
+		}
+		c.reply.WriteString(items)
 	}
 	if c.reply.Len() > 0 {
 		return c.reply.Read(buffer)
 	}
 	return c.Conn.Read(buffer)
-}
-
-func (c *evictionsConn) readBothReplies() error {
-	replies := bufio.NewReader(c.Conn)
-	last, err := replies.ReadString('\n')
-	for ; err == nil && strings.HasPrefix(last, "VALUE "); last, err = replies.ReadString('\n') {
-		var key string
-		var flags, size int64
-		if _, err := fmt.Sscanf(last, "VALUE %s %d %d", &key, &flags, &size); err != nil {
-			return unexpected(last)
-		}
-		c.reply.WriteString(last)
-		if _, err := io.CopyN(&c.reply, replies, size+int64(len("\r\n"))); err != nil {
-			return err
-		}
-	}
-	// After an error reply, the client closes the connection. A server that has no statistics answers with one line.
-	for line := "STAT "; err == nil && last == "END\r\n" && strings.HasPrefix(line, "STAT "); {
-		line, err = replies.ReadString('\n')
-		if count, found := strings.CutPrefix(line, "STAT evictions "); found {
-			fmt.Fprintf(&c.reply, "VALUE %s 0 %d 0\r\n%s", evictionsKey, len(count)-len("\r\n"), count)
-		}
-	}
-	c.reply.WriteString(last)
-	return err
 }

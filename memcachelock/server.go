@@ -2,7 +2,7 @@ package memcachelock
 
 import (
 	"bufio"
-	"cmp"
+	"bytes"
 	"context"
 	"crypto/rand"
 	"crypto/tls"
@@ -11,7 +11,6 @@ import (
 	"io"
 	"log/slog"
 	"net"
-	"slices"
 	"strings"
 	"sync"
 	"time"
@@ -25,6 +24,9 @@ const (
 	// containers share them, and several proxies may lead to one server.
 	serverIDKey      = "distlock:%server"
 	serverIDLifetime = 24 * 60 * 60
+
+	// end is the last line of a reply to "get" or "stats".
+	end = "END\r\n"
 
 	// probes is how many extra connections Open makes to look for a second server.
 	probes = 4
@@ -121,51 +123,60 @@ func (srv *server) logIn(ctx context.Context, conn net.Conn) error {
 	switch {
 	case err != nil:
 		return err
-	case slices.Contains(reply, "END"):
+	case strings.HasSuffix(reply, end):
 		return errLogin
-	case reply[0] != "CLIENT_ERROR unauthenticated":
-		return unexpected(reply[0])
+	case reply != "CLIENT_ERROR unauthenticated\r\n":
+		return unexpected(reply)
 	}
 	login := srv.user + " " + srv.password
-	if reply, err = roundTrip(ctx, conn, fmt.Sprintf("set login 0 0 %d\r\n%s\r\n", len(login), login)); err == nil && reply[0] != "STORED" {
+	reply, err = roundTrip(ctx, conn, fmt.Sprintf("set login 0 0 %d\r\n%s\r\n", len(login), login))
+	if err == nil && reply != "STORED\r\n" {
 		return errLogin
 	}
 	return err
 }
 
-// serverID reads the server's id, and gives it one if it has none. The id is empty if the server has no room for it.
+// serverID returns the reply that has the server's id, and gives the server one if it has none and has room for it.
 func serverID(ctx context.Context, conn net.Conn) (string, error) {
 	const get = "get " + serverIDKey + "\r\n"
 	reply, err := roundTrip(ctx, conn, get)
-	if err == nil && reply[0] == "END" {
+	if reply == end {
 		id := rand.Text()
-		if _, err = roundTrip(ctx, conn, fmt.Sprintf("add %s 0 %d %d\r\n%s\r\n", serverIDKey, serverIDLifetime, len(id), id)); err == nil {
+		_, err = roundTrip(ctx, conn, fmt.Sprintf("add %s 0 %d %d\r\n%s\r\n", serverIDKey, serverIDLifetime, len(id), id))
+		if err == nil {
 			reply, err = roundTrip(ctx, conn, get)
 		}
 	}
-	switch {
-	case err != nil, reply[0] == "END":
-		return "", err
-	case !strings.HasPrefix(reply[0], "VALUE "):
-		return "", unexpected(reply[0])
+	if err == nil && !strings.HasSuffix(reply, end) {
+		err = unexpected(reply)
 	}
-	return reply[1], nil
+	return reply, err
 }
 
-// roundTrip sends a request, and returns the lines of the reply: any statistics or item, and one more line.
-func roundTrip(ctx context.Context, conn net.Conn, request string) (reply []string, err error) {
+func roundTrip(ctx context.Context, conn net.Conn, request string) (reply string, _ error) {
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	if _, err := io.WriteString(conn, request); err != nil {
-		return nil, err
+		return "", err
 	}
-	lines := bufio.NewScanner(conn)
-	for lines.Scan() {
-		reply = append(reply, lines.Text())
-		if inItem := strings.HasPrefix(reply[0], "VALUE ") && len(reply) < 3; !inItem && !strings.HasPrefix(lines.Text(), "STAT ") {
-			return reply, nil
+	return readReply(bufio.NewReader(conn))
+}
+
+// readReply reads any items or statistics, and one more line.
+func readReply(from *bufio.Reader) (string, error) {
+	var reply strings.Builder
+	for {
+		line, err := from.ReadSlice('\n')
+		reply.Write(line)
+		var size int64
+		if err == nil && bytes.HasPrefix(line, []byte("STAT ")) {
+			continue
+		} else if _, noItem := fmt.Sscanf(string(line), "VALUE %s %d %d", new(string), new(int64), &size); noItem != nil {
+			return reply.String(), err
+		}
+		if _, err := io.CopyN(&reply, from, size+int64(len("\r\n"))); err != nil {
+			return "", err
 		}
 	}
-	return nil, cmp.Or(lines.Err(), io.ErrUnexpectedEOF)
 }
 
 // preflight refuses an address at which locks cannot work, and warns of a server that evicts.
@@ -176,9 +187,9 @@ func (srv *server) preflight(ctx context.Context, logger *slog.Logger) error {
 	switch {
 	case err != nil:
 		return err
-	case slices.Contains(settings, "STAT cas_enabled no"):
+	case strings.Contains(settings, "STAT cas_enabled no"):
 		return errNoCAS
-	case !slices.Contains(settings, "STAT evictions off"):
+	case !strings.Contains(settings, "STAT evictions off"):
 		logger.Warn("distlock: this Memcached may evict when its memory is full, and grants no lock for a TTL after each eviction; " + evictionCure)
 	}
 	logger.Info("distlock: Memcached gives no tokens that would keep a frozen holder out")
