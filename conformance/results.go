@@ -93,6 +93,11 @@ var results = property{"Results", []check{
 				f.Fatalf("after %q the result is %q, %v", step.offered, got.Value, err)
 			}
 		}
+	}},
+	{"DeleteSparesANewerResult", hasResults, func(f *fixture) {
+		store := f.open().Driver().Info().Results
+		const token = 1<<62 + 100
+		f.must(store.Save(f.Context(), driver.Result{Key: name, Value: []byte("kept"), Token: token + 1, Keep: time.Hour}))
 		for _, step := range []struct{ deleted, want int64 }{{token, token + 1}, {token + 1, 0}, {token + 1, 0}} {
 			f.must(store.Delete(f.Context(), name, step.deleted))
 			got, err := store.Load(f.Context(), name)

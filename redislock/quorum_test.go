@@ -32,7 +32,7 @@ func TestQuorumConformance(t *testing.T) {
 
 func TestTopologyQuorumWithAServerDown(t *testing.T) {
 	// Two checks delete a result, which a quorum refuses while a server is down. Only a flag can leave them out.
-	const deletions = "WithAServerDown/Results/^(OlderTokenDoesNotOverwrite|ForgottenResultIsMadeAgain)"
+	const deletions = "WithAServerDown/Results/^(DeleteSparesANewerResult|ForgottenResultIsMadeAgain)"
 	locktest.Slow(t)
 	if flag.Lookup("test.skip").Value.String() != deletions {
 		again := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$", "-test.skip="+deletions)
