@@ -47,7 +47,7 @@ func New() (*Network, error) {
 
 // Dial connects to address through the proxy.
 func (n *Network) Dial(ctx context.Context, network, address string) (net.Conn, error) {
-	server, err := new(net.Dialer).DialContext(ctx, network, n.route(address))
+	server, err := n.dialServer(ctx, network, address)
 	if err != nil {
 		return nil, err
 	}
@@ -97,7 +97,7 @@ func (n *Network) Serve(listener net.Listener, address string) {
 		if err != nil {
 			return
 		}
-		if server, err := net.Dial("tcp", n.route(address)); err == nil {
+		if server, err := n.dialServer(context.Background(), "tcp", address); err == nil {
 			n.connect(client, server)
 		} else {
 			_ = client.Close()
@@ -108,10 +108,16 @@ func (n *Network) Serve(listener net.Listener, address string) {
 // Redirect sends new connections to address, whichever one is dialled. Open connections stay as they are.
 func (n *Network) Redirect(address string) { n.change(func() { n.target = address }) }
 
-func (n *Network) route(address string) string {
+// dialServer does not trouble the server while the network is cut. A client that is
+// refused at once soon tries again, and Postgres would start a process for each attempt.
+func (n *Network) dialServer(ctx context.Context, network, address string) (net.Conn, error) {
 	n.mu.Lock()
-	defer n.mu.Unlock()
-	return cmp.Or(n.target, address)
+	target, refuse := cmp.Or(n.target, address), n.faults.refuse
+	n.mu.Unlock()
+	if refuse {
+		return nil, &net.OpError{Op: "dial", Net: network, Err: syscall.ECONNREFUSED}
+	}
+	return new(net.Dialer).DialContext(ctx, network, target)
 }
 
 func (n *Network) change(apply func()) {
