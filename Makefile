@@ -38,9 +38,8 @@ lint: bin/golangci-lint
 
 MODULE = $(shell go list -m)
 
-# apidiff exits with 0 whatever it finds, so anything that it reports fails.
 api: bin/apidiff
-	$(AS_TESTED) ! bin/apidiff -m tools/api.baseline $(MODULE) 2>&1 | grep -v '^Ignoring internal package'
+	$(AS_TESTED) sh tools/api.sh
 
 baseline: bin/apidiff
 	GOFLAGS=-trimpath bin/apidiff -m -w tools/api.baseline $(MODULE)
