@@ -32,7 +32,7 @@ const (
 const decisionTimeout = 10 * time.Second
 
 // New returns a Locker for one scheduler, to give to gocron.WithDistributedLocker.
-// Jobs are told apart by their names. If the store keeps no results, the error
+// Jobs are told apart by their names, which it never forgets. If the store keeps no results, the error
 // is [errors.ErrUnsupported]. gocron cannot tell such a job that its lock is lost, so prefer [NewJob].
 //
 // A replica that leaves a tick to another, or finds the job still running,

@@ -10,7 +10,7 @@ import (
 	"strings"
 )
 
-// Everything in this file is a stored format, which docs/formats.md describes.
+// Everything in this file is a stored format.
 var (
 	// identifying matches the lower-case names of the headers and cookies that may tell callers apart.
 	// It errs towards matching: a needless match costs a 422, and a missed one shows a response to another caller.

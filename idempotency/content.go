@@ -13,7 +13,7 @@ import (
 )
 
 // contentFingerprint identifies a request however its query, and its JSON or form, were serialised.
-// It returns "" if the request has none of them. It is a stored format; see docs/formats.md.
+// It returns "" if the request has none of them. It is a stored format.
 func contentFingerprint(r *http.Request, body, upload []byte) string {
 	path, query, _ := strings.Cut(requestTarget(r), "?")
 	kind, content := "bytes", string(body)

@@ -16,7 +16,7 @@ import (
 	"strings"
 )
 
-// Everything in this file is a stored format, which docs/formats.md describes.
+// Everything in this file is a stored format.
 const (
 	namePrefix    = "distlock.idempotency:"
 	recordVersion = 1

@@ -15,7 +15,7 @@ import (
 )
 
 // uploadContent identifies a multipart body whatever its boundary, and returns nil for
-// any other request, and for one that cannot be parsed. It is a stored format; see docs/formats.md.
+// any other request, and for one that cannot be parsed. It is a stored format.
 func uploadContent(r *http.Request, body []byte) ([]byte, error) {
 	mediaType, parameters, _ := mime.ParseMediaType(r.Header.Get("Content-Type"))
 	boundary := parameters["boundary"]
