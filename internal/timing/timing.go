@@ -14,13 +14,16 @@ const (
 	attempts = 4
 	// A timer that fires shortestPause late shows a pause. A lease of 2 s has twice that to spare.
 	shortestPause, step = 100 * time.Millisecond, 20 * time.Millisecond
+	// Short pauses add up too. An idle machine's timers lose a twentieth of the time at most.
+	starvedShare = 0.2
 )
 
 // An attempt is one run of a test.
 type attempt struct {
-	last, discarded bool
-	longestPause    atomic.Int64
-	due             atomic.Pointer[time.Time] // when the timer that watches for pauses should fire next
+	last, discarded         bool
+	began                   time.Time
+	longestPause, allPauses atomic.Int64
+	due                     atomic.Pointer[time.Time] // when the timer that watches for pauses should fire next
 }
 
 // running maps each test that Run has started to its attempt.
@@ -29,7 +32,7 @@ var running sync.Map
 // Run runs test as a subtest. An attempt that [Miss] ends after a pause shows as skipped, and another follows.
 func Run(t *testing.T, name string, test func(*testing.T)) {
 	for number, again := 1, true; again; number++ {
-		a := &attempt{last: number == attempts}
+		a := &attempt{last: number == attempts, began: time.Now()}
 		passed := t.Run(name, func(t *testing.T) {
 			running.Store(t, a)
 			defer running.Delete(t)
@@ -48,6 +51,9 @@ func Miss(t testing.TB, format string, arguments ...any) {
 	if found, repeatable := running.Load(t); repeatable {
 		a := found.(*attempt)
 		pause := a.pause()
+		if all := time.Duration(a.allPauses.Load()); all.Seconds() >= starvedShare*time.Since(a.began).Seconds() {
+			pause = max(pause, all)
+		}
 		if pause >= shortestPause {
 			message += fmt.Sprintf(" (the test process did not run for %.2fs)", pause.Seconds())
 		}
@@ -72,6 +78,7 @@ func (a *attempt) watch(t *testing.T) {
 		for t.Context().Err() == nil {
 			time.Sleep(time.Until(*a.due.Load()))
 			a.longestPause.Store(int64(a.pause()))
+			a.allPauses.Add(int64(time.Since(*a.due.Load())))
 			a.due.Store(new(time.Now().Add(step)))
 		}
 	})

@@ -15,9 +15,12 @@ import (
 // The tests run in a child, since they are meant to fail.
 func TestMissAfterAPauseIsRepeatedAndAnOverlapIsNot(t *testing.T) {
 	if os.Getenv("DISTLOCK_TEST_TIMING") != "" {
-		for _, name := range []string{"late", "overlap"} {
+		const stop = "kill -s STOP %[1]d; sleep %[2]s; kill -s CONT %[1]d; "
+		once := fmt.Sprintf(stop, os.Getpid(), "0.2")
+		often := strings.Repeat(fmt.Sprintf(stop, os.Getpid(), "0.05")+"sleep 0.01; ", 8)
+		for name, script := range map[string]string{"late": once, "starved": often, "overlap": once} {
 			timing.Run(t, name, func(t *testing.T) {
-				err := exec.Command("sh", "-c", fmt.Sprintf("kill -s STOP %d; sleep 0.2; kill -s CONT %[1]d", os.Getpid())).Run()
+				err := exec.Command("sh", "-c", script).Run()
 				if name == "overlap" || err != nil {
 					t.Error("two holders", err)
 				}
@@ -29,7 +32,9 @@ func TestMissAfterAPauseIsRepeatedAndAnOverlapIsNot(t *testing.T) {
 	child := exec.Command(os.Args[0], "-test.v")
 	child.Env = append(os.Environ(), "DISTLOCK_TEST_TIMING=1")
 	output, _ := child.CombinedOutput()
-	for verdict, want := range map[string]int{"SKIP: %s/late": 3, "FAIL: %s/late": 1, "SKIP: %s/overlap": 0, "FAIL: %s/overlap": 1} {
+	for verdict, want := range map[string]int{
+		"SKIP: %s/late": 3, "FAIL: %s/late": 1, "SKIP: %s/starved": 3, "SKIP: %s/overlap": 0, "FAIL: %s/overlap": 1,
+	} {
 		if got := strings.Count(string(output), fmt.Sprintf(verdict, t.Name())); got != want {
 			t.Errorf("%q occurs %d times, want %d:\n%s", verdict, got, want, output)
 		}
