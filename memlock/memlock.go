@@ -1,7 +1,7 @@
 // Package memlock keeps locks in the memory of one process, for tests.
 //
 // Lockers opened with the same mem://NAME share their locks. Each mem:// without a name is a
-// separate store. Locks never expire, so a program can pause in a debugger. [Lose] simulates the
+// separate store. Locks expire only after [Cut], so a program can pause in a debugger. [Lose] simulates the
 // loss of a lock, [Fail] an outage, and [Cut] a crash. The package works under testing/synctest.
 package memlock
 

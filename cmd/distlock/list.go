@@ -36,6 +36,9 @@ func newList(target *store) *cobra.Command {
 	return command
 }
 
+// widestOwner keeps one long label from widening every row. show and --json give it whole.
+const widestOwner = 64
+
 type listReport []lockReport
 
 // text has a row for each holder, and one for a name that has only waiters.
@@ -47,6 +50,9 @@ func (all listReport) text() string {
 			holders = []claimant{{Mode: unknown}}
 		}
 		for _, holder := range holders {
+			if owner := []rune(holder.Owner); len(owner) > widestOwner {
+				holder.Owner = string(owner[:widestOwner-1]) + "…"
+			}
 			cells := append(holder.cells(holder.HeldSince), strconv.Itoa(len(l.Waiters)))
 			rows = append(rows, slices.Insert(cells, 0, quoteIfNeeded(l.Name)))
 		}
