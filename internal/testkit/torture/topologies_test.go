@@ -44,22 +44,25 @@ func newTopology(h conformance.Harness) topology {
 	}
 }
 
-var topologies = map[string]func(*testing.T) topology{
-	"redis-alone":       redisAlone,
-	"redis-sentinel":    redisSentinel,
-	"redis-cluster":     redisCluster,
-	"redis-quorum":      redisQuorum,
-	"move":              move,
-	"etcd-system":       func(t *testing.T) topology { return etcd(t, testserver.SystemEtcd) },
-	"etcd-newest":       func(t *testing.T) topology { return etcd(t, testserver.NewestEtcd(t)) },
-	"zookeeper":         zooKeeper,
+// The topologies of one batch run at the same time. More would overload two cores, and starve the stores that have elections.
+var batches = []map[string]func(*testing.T) topology{{
+	"redis-alone":    redisAlone,
+	"redis-sentinel": redisSentinel,
+	"redis-cluster":  redisCluster,
+	"redis-quorum":   redisQuorum,
+	"move":           move,
+}, {
+	"etcd-system": func(t *testing.T) topology { return etcd(t, testserver.SystemEtcd) },
+	"etcd-newest": func(t *testing.T) topology { return etcd(t, testserver.NewestEtcd(t)) },
+	"zookeeper":   zooKeeper,
+	"mysql-lease": func(t *testing.T) topology { return mySQL(t, "lease") },
+}, {
 	"postgres-advisory": func(t *testing.T) topology { return postgres(t, "advisory") },
 	"postgres-row":      func(t *testing.T) topology { return postgres(t, "row") },
 	"postgres-lease":    func(t *testing.T) topology { return postgres(t, "lease") },
-	"mysql-lease":       func(t *testing.T) topology { return mySQL(t, "lease") },
 	"mysql-named":       func(t *testing.T) topology { return mySQL(t, "named") },
 	"mysql-row":         func(t *testing.T) topology { return mySQL(t, "row") },
-}
+}}
 
 const (
 	killServer     = "server kill"

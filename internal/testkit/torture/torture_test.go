@@ -9,7 +9,6 @@ import (
 	"os"
 	"regexp"
 	"slices"
-	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -45,16 +44,9 @@ func TestMain(m *testing.M) {
 func TestLongTorture(t *testing.T) {
 	seed := cmp.Or(*seed, rand.Uint64N(1e9))
 	t.Log("seed", seed)
-	// Together they would overload a small machine, and Postgres would starve the stores that have elections.
-	tortureAll(t, seed, true)
-	tortureAll(t, seed, false)
-}
-
-// tortureAll runs either the SQL topologies or the others, all at once.
-func tortureAll(t *testing.T, seed uint64, sql bool) {
-	tests := map[string]func(*testing.T){}
-	for name, start := range topologies {
-		if sql == (strings.HasPrefix(name, "postgres") || strings.HasPrefix(name, "mysql")) {
+	for _, batch := range batches {
+		tests := map[string]func(*testing.T){}
+		for name, start := range batch {
 			tests[name] = func(t *testing.T) {
 				on := start(t)
 				r, v := torture(t, on, seed, cmp.Or(on.faults, *faults), time.Minute)
@@ -64,8 +56,8 @@ func tortureAll(t *testing.T, seed uint64, sql bool) {
 				}
 			}
 		}
+		locktest.Together(t, tests)
 	}
-	locktest.Together(t, tests)
 }
 
 // The simulation tests the checker on every flaw. These show that real faults and reports reach it.
