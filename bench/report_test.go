@@ -84,7 +84,7 @@ func writeSpeed(t testing.TB, results []result) {
 	writeSectionOf(t, readme, "headline", speedTable(results, headline, func(r result) string { return rounded(r.ratio) + "×" }))
 	writeSection(t, "speed", speedTable(results, workloads, result.ratioText))
 	writeSection(t, "rates", speedTable(results, headline, func(r result) string { return grouped(r.ours.perSecond()) }))
-	writeSection(t, "bare", speedTable(results, workloadsNamed("lone", "far-lone", "names", "turns", "far-turns"), func(r result) string {
+	writeSection(t, "bare", speedTable(results, workloadsNamed("lone", "far-lone", "names", "turns", "busy", "far-turns"), func(r result) string {
 		if r.bare.samples == nil {
 			return ""
 		}

@@ -31,6 +31,7 @@ var workloads = []workload{
 	{id: "hot", title: "4 × 16 on one name", clients: 4, goroutines: 16},
 	{id: "work", title: "4 × 16, 200 µs of work", clients: 4, goroutines: 16, hold: 200 * time.Microsecond},
 	{id: "turns", title: "8 × 1, 1 ms hold", clients: 8, goroutines: 1, hold: time.Millisecond},
+	{id: "busy", title: "8 × 1, no hold", clients: 8, goroutines: 1},
 	{id: "far-lone", title: "1 goroutine, 1 ms away", clients: 1, goroutines: 1, delay: time.Millisecond},
 	{id: "far-turns", title: "8 × 1, 1 ms hold, 1 ms away", clients: 8, goroutines: 1, hold: time.Millisecond, delay: time.Millisecond},
 }
