@@ -6,13 +6,11 @@ import (
 	"runtime"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"testing"
 	"time"
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/testkit/locktest"
-	"github.com/distlock/distlock/internal/testkit/testserver"
 )
 
 // scaleTTL is short, so that five of them pass quickly and renewal is a real load.
@@ -142,41 +140,4 @@ func BenchmarkScale(b *testing.B) {
 	if *update && lines == 4*len(stores) && !b.Failed() {
 		writeSection(b, "scale", "```\n"+text.String()+"```\n")
 	}
-}
-
-// BenchmarkSoak locks a million names once each in lease mode, and reports the table's size after each tenth.
-// Postgres frees deleted rows when autovacuum runs, which is once a minute, so the size counts those of up to a minute.
-func BenchmarkSoak(b *testing.B) {
-	const names, parts = 1_000_000, 10
-	server := testserver.Postgres(b)
-	admin, locker := testserver.PostgresPool(b, server), locktest.Open(b, testserver.PostgresURL(server.Address)+"&mode=lease")
-	var (
-		next  atomic.Int64
-		sizes []string
-	)
-	began := time.Now()
-	for part := range int64(parts) {
-		var running sync.WaitGroup
-		for range 64 {
-			running.Go(func() {
-				for last := int64(0); last < (part+1)*names/parts && !b.Failed(); {
-					last = next.Add(1)
-					if err := locker.Do(b.Context(), fmt.Sprint("order:", last), func(context.Context) error { return nil }); err != nil {
-						b.Error(err)
-					}
-				}
-			})
-		}
-		running.Wait()
-		var rows, size int
-		locktest.Must(b, admin.QueryRow(b.Context(), `SELECT count(*), pg_total_relation_size('distlock_leases') FROM distlock_leases WHERE value <> ''`).Scan(&rows, &size))
-		if sizes = append(sizes, rounded(float64(size)/1e6)); rows > 0 {
-			b.Errorf("%d rows are left", rows)
-		}
-	}
-	line := fmt.Sprintf("%s names in %.0f s left no row. MB in the table and its index after each tenth: %s\n", grouped(names), time.Since(began).Seconds(), strings.Join(sizes, ", "))
-	if fmt.Print(line); *update && !b.Failed() {
-		writeSection(b, "soak", "```\n"+line+"```\n")
-	}
-	b.ReportMetric(0, "ns/op")
 }

@@ -160,6 +160,13 @@ func (s *store) edit(ctx context.Context, conn *pgx.Conn, edits []leases.Edit, s
 	return reply, nil
 }
 
+// vacuum does not wait for autovacuum, which comes once a minute at most. Truncating the table would lock it.
+func (s *store) vacuum(ctx context.Context) error {
+	return s.use(ctx, false, func(conn *pgx.Conn) error {
+		return conn.PgConn().Exec(ctx, `VACUUM (SKIP_LOCKED, TRUNCATE false) distlock_leases`).Close()
+	})
+}
+
 // commitsDurably is false where a crash ends every companion lock anyway, and the grace period covers the entries that it loses.
 func (s *store) commitsDurably() bool { return s.Leases || s.config.NoGracePeriod }
 

@@ -1,9 +1,11 @@
 package pglock_test
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -43,6 +45,23 @@ func TestRecords(t *testing.T) {
 			go func() { _, _ = locker.Driver().Info().Results.Load(t.Context(), "key") }()
 		}
 		locktest.Lasts(t, lease, 3*time.Second)
+	})
+	t.Run("BusyLockerDoesNotWaitForAutovacuum", func(t *testing.T) {
+		locker := locktest.Open(t, url+"&prefix=busy")
+		var running sync.WaitGroup
+		for worker := range 100 {
+			running.Go(func() {
+				for range 60 {
+					if err := locker.Do(t.Context(), fmt.Sprint(worker), func(context.Context) error { return nil }); err != nil {
+						t.Error(err)
+					}
+				}
+			})
+		}
+		running.Wait()
+		locktest.Eventually(t, "the table is vacuumed", func() bool {
+			return number(t, admin, `SELECT pg_stat_get_vacuum_count('distlock_leases'::regclass)`) > 0
+		})
 	})
 	t.Run("HandoverTakesNoRequestOfTheWaiter", func(t *testing.T) {
 		holder := locktest.Open(t, url+"&mode=lease")

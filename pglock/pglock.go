@@ -92,6 +92,9 @@ func (s *store) start(ctx context.Context) (options leases.Options, err error) {
 	if !pooled && s.RecordConns() > poolSize { // through a pooler, LISTEN succeeds and hears nothing
 		options.Listen, options.IDSuffix = s.listen, "."+s.listener
 	}
+	if s.pool.Config().MaxConns > 1 { // renewals must not wait for a vacuum
+		options.Vacuum = s.vacuum
+	}
 	// A transaction pooler would give the second connection the first one's backend, which Connect refuses.
 	for opened := 0; err == nil && pooled && s.advisory() && opened < 2; opened++ {
 		var conn sqlstore.Conn

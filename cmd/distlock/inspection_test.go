@@ -73,6 +73,15 @@ func TestNamesAndLabelsCannotCommandATerminal(t *testing.T) {
 	}
 }
 
+func TestOnlyTheTableOfLocksCutsALongOwnerShort(t *testing.T) {
+	t.Parallel()
+	owner, u := strings.Repeat("é", 100), newUser(t, "file://"+t.TempDir())
+	locktest.Lock(t, locktest.Open(t, u.url, distlock.WithOwner(owner)), "job")
+	u.run("distlock ls", 0, " "+strings.Repeat("é", widestOwner-1)+"… ")
+	u.run("distlock ls --json", 0, owner)
+	u.run("distlock show job", 0, owner)
+}
+
 func TestBreakHitsOnlyWhatWasMeant(t *testing.T) {
 	locktest.Slow(t)
 	t.Parallel()

@@ -99,6 +99,7 @@ func (d *Driver) attempt(ctx context.Context, steps []*step) (locked []Edit) {
 		d.fail(updates, err)
 		return nil
 	}
+	d.countEdits(len(edits))
 	for i, u := range updates {
 		for _, c := range d.finish(u, newSnapshot(u.Key, reply.Records[i], reply), sent) {
 			c.listener.Wake()

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/distlock/distlock/driver"
@@ -28,6 +29,9 @@ type Driver struct {
 
 	// readShared lets the watchers of many names share requests, which leaves room for renewals.
 	readShared func(ctx context.Context, key string) (map[string]*snapshot, error)
+
+	edits     atomic.Int64 // since the latest vacuum began
+	vacuuming atomic.Bool
 
 	life  context.Context
 	end   context.CancelFunc

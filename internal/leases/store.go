@@ -121,6 +121,9 @@ type Options struct {
 	// IDSuffix ends the id of each of the Locker's entries, so that notices can be sent to this Locker alone.
 	IDSuffix string
 
+	// Vacuum, if set, frees the space that edits have left behind. It is called in the background after many edits.
+	Vacuum func(ctx context.Context) error
+
 	// JoinDelay, if set, returns how long a new waiter must leave a record alone.
 	JoinDelay func(key string, now time.Time) time.Duration
 }
