@@ -46,6 +46,7 @@ type claim struct {
 	woken     bool               // Wake was called after the last Try or Renew was sent
 	dropped   bool               // Lost was called after the last Try was sent
 	failures  int                // requests that have failed in a row
+	failing   bool               // the claim keeps an outage from ending
 	err       error              // of the latest Renew or Release
 	interrupt context.CancelFunc // cancels the Try in flight
 
@@ -286,7 +287,7 @@ func (c *claim) beginReleaseLocked() bool {
 	c.wasHolding = c.state == claimHolding
 	c.state, c.failures, c.err, c.answered = claimReleased, 0, nil, make(chan struct{})
 	c.locker.scheduler.removeLocked(c)
-	delete(c.locker.outage.failing, c)
+	c.locker.outage.forgetLocked(&c.failing)
 	stopTimer(c.expiry)
 	c.locker.signalCloseLocked()
 	return true
@@ -338,7 +339,7 @@ func (c *claim) sendRelease(ctx context.Context, timeout time.Duration) {
 	}
 	// A first attempt that succeeds may have needed no request, and one that is cut short may have had little time.
 	if c.failures > 0 || !cutShort && errors.Is(err, ErrUnavailable) {
-		l.outage.noteLocked(c, err, cutShort)
+		l.outage.noteLocked(&c.failing, err, cutShort)
 	}
 	switch {
 	case errors.Is(err, ErrLost) && c.wasHolding && c.failures == 0 && !c.overdue(time.Now()):

@@ -63,7 +63,7 @@ func newLocker(conn *lazy.Conn, assumed Guarantees, config lockerConfig) *Locker
 	l.accepting, l.endAccepting = context.WithCancel(l.serving)
 	l.closeOnce = sync.OnceValue(l.close)
 	l.scheduler.locker = l
-	l.outage = outage{locker: l, failing: map[*claim]bool{}}
+	l.outage.locker = l
 	l.results = &memo.Store{Conn: conn, Config: config.Config, Serving: l.serving, Life: l.life}
 	return l
 }

@@ -12,39 +12,53 @@ import (
 // An outage reports when the store stops serving a Locker, and when it serves again. The Locker's mutex guards it.
 //
 // It begins when a request times out, or a claim fails twice in a row: one failure is often a connection that went
-// stale. It ends with an answer, once no claim is failing, so a store with one dead shard does not come and go.
+// stale. It ends with an answer, once no claim or watch is failing, so a store with one dead shard does not come and go.
 type outage struct {
 	locker   *Locker
-	failing  map[*claim]bool // the claims whose latest request failed
-	began    time.Time       // zero while the store serves
-	reported chan struct{}   // closed once the latest report is over; nil before the first
+	failing  int           // the claims and watches whose latest request failed
+	began    time.Time     // zero while the store serves
+	reported chan struct{} // closed once the latest report is over; nil before the first
 }
 
-// note records the result of a request that is for no claim, and so is not repeated.
-func (o *outage) note(err error) {
+// note records the result of a request that is for no claim. Its first failure begins an outage.
+func (o *outage) note(failing *bool, err error) {
 	o.locker.mu.Lock()
 	defer o.locker.mu.Unlock()
-	o.noteLocked(nil, err, false)
+	o.noteLocked(failing, err, errors.Is(err, ErrUnavailable))
 }
 
-// noteLocked records the result of a request for c.
-func (o *outage) noteLocked(c *claim, err error, timedOut bool) {
+// noteLocked records the result of a request. failing belongs to its sender, who must in the end call forget.
+func (o *outage) noteLocked(failing *bool, err error, timedOut bool) {
 	switch {
 	case errors.Is(err, ErrCapacity): // the store was not asked
 	case err == nil || errors.Is(err, grace.ErrPeriod) || !timedOut && !errors.Is(err, ErrUnavailable):
-		delete(o.failing, c)
-		if len(o.failing) == 0 && !o.began.IsZero() {
+		o.forgetLocked(failing)
+		if o.failing == 0 && !o.began.IsZero() {
 			o.reportLocked(Event{Kind: EventRecovered, Time: time.Now(), Duration: time.Since(o.began)})
 			o.began = time.Time{}
 		}
 	default:
-		if o.began.IsZero() && (timedOut || c == nil || o.failing[c]) {
+		if o.began.IsZero() && (timedOut || *failing) {
 			o.began = time.Now()
 			o.reportLocked(Event{Kind: EventUnavailable, Time: o.began, Err: failure.AsOutage(err)})
 		}
-		if c != nil {
-			o.failing[c] = true
+		if !*failing {
+			*failing = true
+			o.failing++
 		}
+	}
+}
+
+func (o *outage) forget(failing *bool) {
+	o.locker.mu.Lock()
+	defer o.locker.mu.Unlock()
+	o.forgetLocked(failing)
+}
+
+func (o *outage) forgetLocked(failing *bool) {
+	if *failing {
+		*failing = false
+		o.failing--
 	}
 }
 

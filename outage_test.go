@@ -124,6 +124,24 @@ func TestOutageLastsWhileAnyClaimFails(t *testing.T) {
 	})
 }
 
+func TestOutageLastsWhileAWatchFails(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		store, o := newSimulation(), new(outages)
+		locker := o.open(t, store.Connector(store.Link))
+		locktest.Lock(t, locker, "renewed")
+		store.Inject(simstore.Outage, "inspect")
+		ctx, stop := context.WithCancel(t.Context())
+		go func() {
+			for line, err := range locker.Watch(ctx, "job") {
+				t.Log(len(line.Holders), err)
+			}
+		}()
+		o.within(t, 2*ttl, outageBegan)
+		stop()
+		o.within(t, ttl, outageEnded)
+	})
+}
+
 func TestEventKindPrintsItsName(t *testing.T) {
 	got := fmt.Sprint(distlock.EventWaiting, distlock.EventReleased, distlock.EventKind(0), distlock.EventRecovered+1)
 	equal(t, "the names", got, "EventWaiting EventReleased EventKind(0) EventKind(9)")

@@ -30,7 +30,9 @@ func (l *Locker) Ping(ctx context.Context) error {
 		return errors.Unwrap(err) // the probe's name would only puzzle the caller
 	})
 	if l.conn.Current() == nil && errors.Is(err, ErrUnavailable) { // so no claim has met the outage
-		l.outage.note(err)
+		var failing bool
+		l.outage.note(&failing, err)
+		l.outage.forget(&failing)
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
 		err = failure.Join(err, ErrUnavailable)

@@ -160,7 +160,7 @@ func (q *queue) applyLocked(w *waiter, answer pollAnswer) {
 	w.unblockLocked()
 	c.due = now // unless the answer says otherwise
 	if !l.closing && (err == nil || !answer.callerGone || answer.slow) {
-		l.outage.noteLocked(c, err, answer.timedOut)
+		l.outage.noteLocked(&c.failing, err, answer.timedOut)
 	}
 	switch {
 	case l.closing:

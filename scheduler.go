@@ -108,7 +108,7 @@ func (s *scheduler) renew(due []*claim) {
 		c.checkTimeLocked(now) // an answer that comes too late revives nothing
 		err := results[i].Err
 		if c.state == claimHolding {
-			l.outage.noteLocked(c, err, failure.IsContextError(err))
+			l.outage.noteLocked(&c.failing, err, failure.IsContextError(err))
 		}
 		switch {
 		case c.state != claimHolding:

@@ -108,6 +108,8 @@ func (l *Locker) leaveWatch(name string, w *watch) {
 }
 
 func (l *Locker) runWatch(ctx context.Context, name string, w *watch) {
+	var failing bool
+	defer l.outage.forget(&failing)
 	for {
 		l.mu.Lock()
 		r := w.next
@@ -117,7 +119,7 @@ func (l *Locker) runWatch(ctx context.Context, name string, w *watch) {
 			return
 		}
 		if !r.final() {
-			l.outage.note(r.err)
+			l.outage.note(&failing, r.err)
 		}
 		close(r.done)
 		select {
