@@ -7,9 +7,9 @@ MODULES = . interop bench compat
 # The packages that take longest start first. WITHOUT names those to leave out.
 PACKAGES = $(filter-out $(addprefix $(MODULE)/,$(WITHOUT)),$(shell go list ./pglock ./zklock ./etcdlock ./all ./redislock ./mysqllock ./memcachelock ./internal/testkit/torture ./...))
 
-# Most tests wait for a server, so more run at once than there are processors.
+# A package and its servers can keep one processor busy. With more packages at once, healthy leases are lost.
 test: setup
-	$(TEST) -exec '$(CURDIR)/internal/testkit/testserver/session.sh' -p 4 -parallel 4 -skip '^Test(Long|Topology)' $(PACKAGES)
+	$(TEST) -exec '$(CURDIR)/internal/testkit/testserver/session.sh' -p 2 -parallel 4 -skip '^Test(Long|Topology)' $(PACKAGES)
 
 # $(call having,PREFIX) lists the packages that have a test whose name starts that way.
 having = $(sort $(dir $(shell grep -rl --include '*_test.go' '^func $(1)' .)))

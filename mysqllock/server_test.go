@@ -123,7 +123,7 @@ func batchesFitASmallPacket(d database) {
 		locker := locktest.Open(d, d.url)
 		kept := locktest.Lock(d, locker, "kept")
 		var waiters []<-chan locktest.Outcome
-		for i := range 200 {
+		for i := range 60 { // together they need several packets
 			waiters = append(waiters, locktest.Start(d.Context(), locker, fmt.Sprintf("%01024d", i)))
 		}
 		for _, waiter := range waiters {

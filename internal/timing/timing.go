@@ -32,6 +32,7 @@ var running sync.Map
 // Run runs test as a subtest. An attempt that [Miss] ends after a pause shows as skipped, and another follows.
 func Run(t *testing.T, name string, test func(*testing.T)) {
 	for number, again := 1, true; again; number++ {
+		awaitCalm()
 		a := &attempt{last: number == attempts, began: time.Now()}
 		passed := t.Run(name, func(t *testing.T) {
 			running.Store(t, a)
@@ -40,6 +41,26 @@ func Run(t *testing.T, name string, test func(*testing.T)) {
 			test(t)
 		})
 		again = passed && a.discarded
+	}
+}
+
+// starting lets one attempt start at a time, so that each sees the load of those before it.
+var starting sync.Mutex
+
+// awaitCalm returns once timers are on time, or after a second. Tests that all
+// connect at once would starve each other, and their timeouts would add more load.
+func awaitCalm() {
+	starting.Lock()
+	defer starting.Unlock()
+	const steps = 3
+	for limit := time.Now().Add(time.Second); time.Now().Before(limit); {
+		began := time.Now()
+		for range steps {
+			time.Sleep(step)
+		}
+		if 1-(steps*step).Seconds()/time.Since(began).Seconds() < starvedShare/2 {
+			return
+		}
 	}
 }
 

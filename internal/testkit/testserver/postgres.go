@@ -32,7 +32,7 @@ else
 fi
 [ -z "$key" ] || install -m 600 "$key" "$dir/data/server.key"
 exec postgres -D "$dir/data" -c unix_socket_directories= -c max_connections=300 -c shared_buffers=64MB \
-	-c wal_keep_size=64MB -c shared_memory_type=mmap -c dynamic_shared_memory_type=mmap "$@"`
+	-c shared_preload_libraries=plpgsql -c wal_keep_size=64MB -c shared_memory_type=mmap -c dynamic_shared_memory_type=mmap "$@"`
 
 func describePostgres(port int, primaryPort, key string, settings ...string) description {
 	return description{

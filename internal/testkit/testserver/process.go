@@ -32,7 +32,7 @@ func newProcess(t testing.TB, d description) *process {
 		if output, err := compile.CombinedOutput(); err != nil {
 			t.Fatalf("%v: %s", err, output)
 		}
-		p.environment = append(os.Environ(), "LD_PRELOAD="+library)
+		p.environment = append(os.Environ(), "LD_PRELOAD="+library, "LD_BIND_NOW=1") // once, and not in each backend
 	}
 	return p
 }
