@@ -38,7 +38,11 @@ func (d *Driver) submit(ctx context.Context, steps ...*step) {
 		d.mu.Unlock()
 
 		if pause > 0 {
-			sleep(ctx, pause)
+			select {
+			case <-time.After(pause):
+			case <-steps[0].claim.woken: // its turn has come, so the lock is idle
+			case <-ctx.Done():
+			}
 		}
 		if err := batcher.Do(ctx, steps); err != nil {
 			d.abandon(steps, err)
@@ -102,7 +106,7 @@ func (d *Driver) attempt(ctx context.Context, steps []*step) (locked []Edit) {
 	d.countEdits(len(edits))
 	for i, u := range updates {
 		for _, c := range d.finish(u, newSnapshot(u.Key, reply.Records[i], reply), sent) {
-			c.listener.Wake()
+			c.wake()
 		}
 	}
 	if reply.allLocked() {

@@ -31,6 +31,7 @@ type claim struct {
 	mode     driver.Mode
 	metadata string
 	listener driver.Listener
+	woken    chan struct{} // has room for one wake-up, which ends a backoff
 
 	// The driver's mutex guards the rest.
 
@@ -64,6 +65,14 @@ type claim struct {
 }
 
 func (c *claim) Key() string { return c.key }
+
+func (c *claim) wake() {
+	select {
+	case c.woken <- struct{}{}:
+	default:
+	}
+	c.listener.Wake()
+}
 
 func (c *claim) Try(ctx context.Context, wait bool) (driver.Status, error) {
 	status, _, err := c.TryTurn(ctx, wait, false)

@@ -145,7 +145,7 @@ func (d *Driver) NewClaim(request driver.Request) (driver.Claim, error) {
 var unseen = new(snapshot)
 
 func (d *Driver) newClaim(key, id string) *claim {
-	return &claim{driver: d, key: key, id: id, seen: unseen}
+	return &claim{driver: d, key: key, id: id, seen: unseen, woken: make(chan struct{}, 1)}
 }
 
 // Renew implements [driver.Driver].

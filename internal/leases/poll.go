@@ -72,7 +72,7 @@ func (d *Driver) poll() {
 			}
 			for i, latest := range current {
 				for _, c := range d.observe(due[keys[i]], latest) {
-					c.listener.Wake()
+					c.wake()
 				}
 			}
 		}

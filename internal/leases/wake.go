@@ -14,7 +14,7 @@ func (d *Driver) listen(answered func()) {
 	for failures := 0; ; failures++ {
 		err := d.options.Listen(d.life, func(notice Notice) {
 			for _, c := range d.deliver(notice) {
-				c.listener.Wake()
+				c.wake()
 			}
 			answered()
 		})
