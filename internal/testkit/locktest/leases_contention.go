@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/timing"
 )
 
 // A Fleet opens Lockers on one store, each with that delay in either direction.
@@ -34,12 +35,13 @@ func FleetAt(url string) Fleet {
 
 // HoldsUnderContention runs every case at full size, one at a time. The server needs room for 600 connections.
 func (open Fleet) HoldsUnderContention(t *testing.T) {
-	t.Run("DistantHolder", func(t *testing.T) { open.DistantHolder(t, contendedTTL, 1) })
-	t.Run("DistantHolderAtTheDefaultTTL", func(t *testing.T) { open.DistantHolder(t, 30*time.Second, 20) })
-	t.Run("DistantWaiter", func(t *testing.T) { open.DistantWaiter(t, 20, 20) })
-	t.Run("Waiters", func(t *testing.T) { open.Waiters(t, 199) })
-	t.Run("Readers", func(t *testing.T) { open.Sharers(t, 50, 10, 0) })
-	t.Run("Permits", func(t *testing.T) { open.Sharers(t, 50, 10, 500) })
+	timing.Run(t, "DistantHolder", func(t *testing.T) { open.DistantHolder(t, contendedTTL, 1) })
+	timing.Run(t, "DistantHolderAtTheDefaultTTL", func(t *testing.T) { open.DistantHolder(t, 30*time.Second, 20) })
+	timing.Run(t, "DistantWaiter", func(t *testing.T) { open.DistantWaiter(t, 20, 20) })
+	timing.Run(t, "Waiters", func(t *testing.T) { open.Waiters(t, 50) })
+	timing.Run(t, "Crowd", func(t *testing.T) { open.Crowd(t, 199) })
+	timing.Run(t, "Readers", func(t *testing.T) { open.Sharers(t, 50, 10, 0) })
+	timing.Run(t, "Permits", func(t *testing.T) { open.Sharers(t, 50, 10, 500) })
 }
 
 // keepBusy has that many near Lockers repeat a call until the test ends.
@@ -97,14 +99,18 @@ func (open Fleet) DistantWaiter(t *testing.T, turns, most int64) {
 	}
 }
 
-// Waiters checks that a holder keeps its lease in front of that many Lockers, and that those are served in order.
-func (open Fleet) Waiters(t *testing.T, count int) {
-	holder := open(t, contendedTTL, 0)
-	lockers := make([]*distlock.Locker, count)
+// inFrontOf returns a holder with its lease, and that many other Lockers.
+func (open Fleet) inFrontOf(t *testing.T, count int) (*distlock.Locker, *distlock.Lease, []*distlock.Locker) {
+	holder, lockers := open(t, contendedTTL, 0), make([]*distlock.Locker, count)
 	for i := range lockers {
 		lockers[i] = open(t, contendedTTL, 0)
 	}
-	lease := Lock(t, holder, "job")
+	return holder, Lock(t, holder, "job"), lockers
+}
+
+// Waiters checks that a holder keeps its lease in front of that many Lockers, and that those are served in order.
+func (open Fleet) Waiters(t *testing.T, count int) {
+	holder, lease, lockers := open.inFrontOf(t, count)
 	var waiters []<-chan Outcome
 	for _, locker := range lockers {
 		waiters = append(waiters, Start(t.Context(), locker, "job"))
@@ -116,6 +122,26 @@ func (open Fleet) Waiters(t *testing.T, count int) {
 	for _, next := range waiters {
 		Must(t, lease.Unlock(t.Context()))
 		lease = Granted(t, next, Timeout)
+	}
+}
+
+// Crowd is like Waiters, for so many that their heartbeats can overload the server.
+// Waiters then give way to the holder and may lose their places, so any order passes.
+func (open Fleet) Crowd(t *testing.T, count int) {
+	_, lease, lockers := open.inFrontOf(t, count)
+	served := make(chan Outcome, count)
+	for _, locker := range lockers {
+		go func() { served <- <-Start(t.Context(), locker, "job") }()
+		time.Sleep(2 * distant) // the time between two arrivals
+	}
+	Lasts(t, lease, 2*contendedTTL)
+	for range count {
+		Must(t, lease.Unlock(t.Context()))
+		next := Granted(t, served, Timeout)
+		if next.Token() <= lease.Token() {
+			t.Fatalf("token %d came after %d", next.Token(), lease.Token())
+		}
+		lease = next
 	}
 }
 
@@ -135,6 +161,7 @@ func (open Fleet) Sharers(t *testing.T, lockers, each, permits int) {
 	var (
 		entering, running sync.WaitGroup
 		failed            atomic.Int64
+		first             error
 	)
 	entering.Add(len(locks))
 	for _, lock := range locks {
@@ -146,10 +173,12 @@ func (open Fleet) Sharers(t *testing.T, lockers, each, permits int) {
 				err = lease.Unlock(t.Context())
 			}
 			if err != nil && failed.Add(1) == 1 {
-				t.Error(err)
+				first = err
 			}
 		})
 	}
 	running.Wait()
-	t.Logf("%d of %d failed", failed.Load(), len(locks))
+	if first != nil {
+		timing.Miss(t, "%d of %d failed, the first with: %v", failed.Load(), len(locks), first)
+	}
 }
