@@ -23,6 +23,7 @@ type workload struct {
 	clients, goroutines int
 	ownNames            bool
 	hold, delay         time.Duration
+	warmUp              time.Duration // if a quarter of the span is too short
 }
 
 var workloads = []workload{
@@ -162,7 +163,7 @@ func (s store) round(t testing.TB, server *testserver.Server, c contender, w wor
 	for _, loop := range loops {
 		finished.Go(loop)
 	}
-	time.Sleep(span / 4)
+	time.Sleep(max(span/4, w.warmUp))
 	began := time.Now()
 	m.measuring.Store(true)
 	time.Sleep(span)

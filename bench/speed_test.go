@@ -13,8 +13,8 @@ import (
 )
 
 var (
-	rounds = flag.Int("rounds", 5, "rounds of each contender on each workload")
-	span   = flag.Duration("span", 700*time.Millisecond, "the length of a round")
+	rounds = flag.Int("rounds", 3, "rounds of each contender on each workload")
+	span   = flag.Duration("span", 500*time.Millisecond, "the length of a round")
 	update = flag.Bool("update", false, "rewrite the figures in docs/benchmarks.md and the README")
 	alone  = flag.Bool("alone", false, "leave the peers out, for a profile")
 )

@@ -33,7 +33,9 @@ func BenchmarkTurns(b *testing.B) {
 				var few, many series
 				for range *rounds {
 					measure := func(clients int) sample {
-						return s.round(b, server, s.ours(), workload{clients: clients, goroutines: 1, hold: hold}, 2**span)
+						// Each Locker makes another connection once it is busy.
+						w := workload{clients: clients, goroutines: 1, hold: hold, warmUp: time.Duration(clients) * 40 * time.Millisecond}
+						return s.round(b, server, s.ours(), w, 2**span)
 					}
 					few.samples, many.samples = append(few.samples, measure(8)), append(many.samples, measure(100))
 				}

@@ -46,7 +46,7 @@ func TestStandbyThatLacksTheHoldIsPromoted(t *testing.T) {
 				primary.Kill()
 				standby.Start()
 				standby.AwaitReady()
-				exec(t, promoted, "SELECT pg_promote()")
+				testserver.PromotePostgres(t, standby)
 				shows(t, promoted, "SELECT count(*)::text FROM distlock_leases WHERE key = 'distlock/lock/job'", "0")
 			}, func(ctx context.Context) error {
 				other := locktest.OpenUnaware(t, testserver.PostgresURL(standby.Address)+"&ttl=6s&mode="+mode)

@@ -149,7 +149,7 @@ func TestLeaseOutlastsACrashAndAFailover(t *testing.T) {
 	locktest.OutlastsOutage(t, url, func() { primary.Kill(); primary.Start(); primary.AwaitReady() })
 	locktest.OutlastsOutage(t, url, func() {
 		primary.Kill()
-		exec(t, testserver.PostgresPool(t, standby), "SELECT pg_promote()")
+		testserver.PromotePostgres(t, standby)
 	})
 }
 

@@ -112,6 +112,19 @@ func startStandby(t testing.TB, primary *Server, port int, front relay) *Server 
 	return standby
 }
 
+// PromotePostgres makes a standby a primary. A statement that waited for that
+// would keep a snapshot, which can stall the replay that it waits for.
+func PromotePostgres(t testing.TB, standby *Server) {
+	t.Helper()
+	pool := PostgresPool(t, standby)
+	defer pool.Close()
+	_, err := pool.Exec(t.Context(), "SELECT pg_promote(wait => false)")
+	standby.must(err)
+	await(t, "the promoted standby", func() error {
+		return pool.QueryRow(t.Context(), "SELECT WHERE NOT pg_is_in_recovery()").Scan()
+	})
+}
+
 // PgBouncer starts a pooler for a local server, in "transaction" or "session" mode, with that many server connections.
 func PgBouncer(t testing.TB, server *Server, mode string, size int) *Server {
 	t.Helper()

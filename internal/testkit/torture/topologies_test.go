@@ -240,9 +240,7 @@ func postgres(t *testing.T, mode string) topology {
 				pair[1].Start()
 				pair[1].AwaitReady()
 			}
-			pool := testserver.PostgresPool(t, pair[1])
-			defer pool.Close()
-			locktest.Succeeds(pool.Exec(t.Context(), "SELECT pg_promote()"))(t)
+			testserver.PromotePostgres(t, pair[1])
 			return func() { pair[0], pair[1] = pair[1], testserver.PostgresStandbyInPlaceOf(t, pair[1], pair[0]) }
 		}}
 	})
