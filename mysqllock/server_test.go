@@ -4,11 +4,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/driver"
+	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/leases"
+	"github.com/distlock/distlock/internal/sqlstore"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
 )
@@ -23,6 +28,7 @@ func TestServer(t *testing.T) {
 		"WaiterGetsNoLockOnAnOldPrimary":  waiterGetsNoLockOnAnOldPrimary,
 		"NewConnectionsAreChecked":        newConnectionsAreChecked,
 		"BatchesFitASmallPacket":          batchesFitASmallPacket,
+		"RenewalsShareStatements":         renewalsShareStatements,
 		"ShortBackupCostsNoHolderItsLock": backupCostsNoHolderItsLock,
 		"TokensAndResultsOutliveACrash":   tokensAndResultsOutliveACrash,
 		"CrashedHolderIsToldFirst":        crashedHolderIsToldFirst,
@@ -131,6 +137,54 @@ func batchesFitASmallPacket(d database) {
 		}
 		locktest.Must(d, kept.Unlock(d.Context()))
 	})
+}
+
+// renewalsShareStatements also shows that such a statement changes only the records that are as the Locker left them.
+func renewalsShareStatements(d database) {
+	const names = 100
+	var (
+		store   = locktest.Open(d, d.url+"&mode=lease").Driver().(*sqlstore.Driver)
+		claims  []driver.Claim
+		granted []time.Time
+	)
+	for i := range names {
+		request := driver.Request{Name: fmt.Sprint(i), ID: format.NewClaimID(), Listener: locktest.Deaf{}}
+		claim := locktest.Succeeds(store.NewClaim(request))(d)
+		claims, granted = append(claims, claim), append(granted, locktest.Succeeds(claim.Try(d.Context(), false))(d).Expires)
+	}
+	statements := func() int {
+		const query = "SELECT variable_value FROM information_schema.global_status WHERE variable_name = 'QUESTIONS'"
+		return locktest.Succeeds(strconv.Atoi(d.value(query)))(d)
+	}
+	const stored = "SELECT CONCAT(version, value) FROM distlock_leases WHERE lock_key = 'distlock/lock/2'"
+	d.exec("DELETE FROM distlock_leases WHERE lock_key = 'distlock/lock/0'")
+	locktest.Start(d.Context(), locktest.Open(d, d.url), "1")
+	d.awaitClaims("1", 2)
+	old, before := d.value(stored), statements()
+	renewals := store.Renew(d.Context(), claims)
+	if sent := statements() - before; sent > 2*names {
+		d.Errorf("%d renewals took %d statements", names, sent)
+	}
+	for i, renewal := range renewals {
+		if i == 0 && !errors.Is(renewal.Err, driver.ErrLost) || i > 0 && !renewal.Expires.After(granted[i]) {
+			d.Errorf("the hold on %d was granted until %v, and its renewal is %+v", i, granted[i], renewal)
+		}
+	}
+	if d.value(stored) == old {
+		d.Error("a renewal has left its record as it was")
+	}
+	d.awaitClaims("0", 0)
+	d.awaitClaims("1", 2)
+
+	old = d.value(stored)
+	late := &sqlstore.WholeEdits{
+		Renewals: []leases.Record{{Key: "distlock/lock/2", Value: d.value(strings.Replace(stored, "version, ", "", 1))}},
+		Renewed:  []string{"revived"}, JoinUntil: time.Now().Add(-time.Hour).UnixMicro(),
+	}
+	if done := locktest.Succeeds(store.Server.EditWhole(d.Context(), late))(d).Records; len(done) > 0 {
+		d.Errorf("a renewal after the deadline dealt with %v", done)
+	}
+	d.expect(stored, old)
 }
 
 func backupCostsNoHolderItsLock(d database) {

@@ -38,6 +38,9 @@ func (s *store) EditsWithCompanions() bool {
 
 // EditWhole sends one message, so a client that is frozen or cut off leaves no row locked.
 func (s *store) EditWhole(ctx context.Context, edits *sqlstore.WholeEdits) (reply leases.Reply, err error) {
+	if len(edits.Renewals) > 0 {
+		return reply, errors.ErrUnsupported // the procedure is quick enough
+	}
 	if len(edits.Creates) > 0 && (s.multiplexed.Load() != 0 || s.ceiling.Load() == nil) {
 		return reply, errors.ErrUnsupported // only Edit checks that the multiplexed connection stands after the commit
 	}

@@ -1,6 +1,7 @@
 package leases
 
 import (
+	"cmp"
 	"slices"
 	"strconv"
 	"time"
@@ -93,6 +94,8 @@ type Result struct {
 	Found   []bool
 	// Held reports that one of the changes is a holder's, and Grant that it needs a sequence.
 	Held, Grant bool
+	// Before, unless it is 0, is the earliest deadline that was extended. From then on the edit has another result.
+	Before int64
 	// Woken lists the other entries whose turn has come.
 	Woken []Entry
 }
@@ -119,7 +122,7 @@ func (e Edit) Apply(value string, now int64) Result {
 		case result.Found[i]:
 			// An expired entry stays expired. A deadline never falls, because the holder may rely on it.
 			if old := q.entries[place].Deadline; now < old && old < c.Deadline {
-				q.entries[place] = c.Entry
+				q.entries[place], result.Before = c.Entry, min(cmp.Or(result.Before, old), old)
 			}
 		case c.JoinUntil > max(now, q.keepUntil) && (c.Wait || q.hasRoomFor(c.Mode)):
 			q.entries = append(q.entries, c.Entry)

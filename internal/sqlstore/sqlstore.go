@@ -31,7 +31,7 @@ const SetupTimeout = 10 * time.Second
 type Server interface {
 	leases.Store
 	driver.Results
-	// EditWhole creates and deletes records, and leaves out those that are not as expected or are locked.
+	// EditWhole creates, deletes and renews records, and leaves out those that are not as expected or are locked.
 	// The reply has the keys of the rest, with a Sequence. It may fail with [errors.ErrUnsupported].
 	EditWhole(ctx context.Context, edits *WholeEdits) (leases.Reply, error)
 	// EditsWithCompanions reports whether the multiplexed connection can do that instead, just now.

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"hash/maphash"
 	"math"
+	"slices"
 	"strings"
 	"sync/atomic"
 
@@ -16,7 +17,10 @@ import (
 type WholeEdits struct {
 	// Creates has records that must not exist yet, and Deletes those that must still have that Value.
 	Creates, Deletes []leases.Record
-	// JoinUntil must be later than the server's clock for anything to be created.
+	// Renewals has records that must still have that Value, which the same place of Renewed replaces.
+	Renewals []leases.Record
+	Renewed  []string
+	// JoinUntil must be later than the server's clock for anything to be created or renewed.
 	JoinUntil int64
 	Durable   bool // see [leases.Edit]
 }
@@ -61,7 +65,7 @@ func (u *uncontended) Edit(ctx context.Context, edits []leases.Edit) (leases.Rep
 // editWhole also sends the requests for companion locks that are staged, in the same message if it can.
 func (u *uncontended) editWhole(ctx context.Context, edits *WholeEdits) (leases.Reply, error) {
 	s := u.sessions.open()
-	if s != nil && edits != nil && u.EditsWithCompanions() {
+	if s != nil && edits != nil && len(edits.Renewals) == 0 && u.EditsWithCompanions() {
 		r := s.stage(&request{edits: edits})
 		if err := r.await(ctx); err != nil {
 			return leases.Reply{}, failure.AsOutage(err)
@@ -77,15 +81,22 @@ func (u *uncontended) editWhole(ctx context.Context, edits *WholeEdits) (leases.
 	return u.EditWhole(ctx, edits)
 }
 
-// plan also returns each record as it will be. Both are nil unless every edit creates or deletes a whole record.
+// plan also returns each record as it will be. Both are nil unless every edit creates, deletes or renews a
+// whole record. A lone renewal does not count, because it gains little and a wrong guess would delay it.
 func (u *uncontended) plan(edits []leases.Edit) (whole *WholeEdits, expected []leases.Record) {
 	whole = &WholeEdits{JoinUntil: math.MaxInt64}
 	for _, e := range edits {
-		if e.KeepUntil != 0 || len(e.Broken) > 0 || e.Renews || u.crowded(e.Key).Load() {
+		if e.KeepUntil != 0 || len(e.Broken) > 0 || e.Renews && len(edits) == 1 || u.crowded(e.Key).Load() {
 			return nil, nil
 		}
 		result := e.Apply(e.Seen.Value, e.SeenAt.UnixMicro())
+		joins := slices.ContainsFunc(e.Changes, func(c leases.Change) bool { return c.JoinUntil != 0 })
 		switch {
+		case e.Renews && (joins || result.Before == 0):
+			return nil, nil
+		case e.Renews:
+			whole.Renewals = append(whole.Renewals, leases.Record{Key: e.Key, Value: e.Seen.Value})
+			whole.Renewed, whole.JoinUntil = append(whole.Renewed, result.Value), min(whole.JoinUntil, result.Before)
 		case e.Seen.Value == "" && result.Value != "":
 			whole.Creates = append(whole.Creates, leases.Record{Key: e.Key, Value: result.Value})
 		case e.Seen.Value != "" && result.Value == "":
