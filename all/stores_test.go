@@ -133,7 +133,9 @@ func sharesRoundTrips(t *testing.T, url string) {
 		return // it has a connection for each lock
 	}
 	const callers = 64
-	locker, link := locktest.OpenLinked(t, url+"&prefix=shared", rareHeartbeats)
+	// Close may leave some of the holds to expire, so each run needs a prefix of its own.
+	locker, link := locktest.OpenLinked(t, fmt.Sprint(url, "&prefix=shared", time.Now().UnixNano()), rareHeartbeats)
+	defer link.Heal()
 	locktest.Cycle(t, locker, "job")
 	if strings.HasPrefix(url, "zk") { // a batch cannot make a parent, which a name keeps from its second use
 		for i := range 2 * callers {

@@ -159,7 +159,8 @@ func SQLModes(t *testing.T, url string) {
 		}
 	})
 	t.Run("WaiterAsksForTheEntryAndTheCompanionAtOnce", func(t *testing.T) {
-		locker, link := OpenLinked(t, url, distlock.WithTTL(time.Minute))
+		// With a grace period, Postgres gets both in one message.
+		locker, link := OpenLinked(t, url, distlock.WithTTL(time.Minute), distlock.WithLockDelay(0))
 		Cycle(t, locker, "at once")
 		link.HoldRequests()
 		waiter := Start(t.Context(), locker, "at once")
