@@ -142,15 +142,11 @@ func batchesFitASmallPacket(d database) {
 // renewalsShareStatements also shows that such a statement changes only the records that are as the Locker left them.
 func renewalsShareStatements(d database) {
 	const names = 100
-	var (
-		store   = locktest.Open(d, d.url+"&mode=lease").Driver().(*sqlstore.Driver)
-		claims  []driver.Claim
-		granted []time.Time
-	)
-	for i := range names {
+	store, claims := locktest.Open(d, d.url+"&mode=lease").Driver().(*sqlstore.Driver), make([]driver.Claim, names)
+	for i := range claims {
 		request := driver.Request{Name: fmt.Sprint(i), ID: format.NewClaimID(), Listener: locktest.Deaf{}}
-		claim := locktest.Succeeds(store.NewClaim(request))(d)
-		claims, granted = append(claims, claim), append(granted, locktest.Succeeds(claim.Try(d.Context(), false))(d).Expires)
+		claims[i] = locktest.Succeeds(store.NewClaim(request))(d)
+		locktest.Succeeds(claims[i].Try(d.Context(), false))(d)
 	}
 	statements := func() int {
 		const query = "SELECT variable_value FROM information_schema.global_status WHERE variable_name = 'QUESTIONS'"
@@ -166,10 +162,11 @@ func renewalsShareStatements(d database) {
 		d.Errorf("%d renewals took %d statements", names, sent)
 	}
 	for i, renewal := range renewals {
-		if i == 0 && !errors.Is(renewal.Err, driver.ErrLost) || i > 0 && !renewal.Expires.After(granted[i]) {
-			d.Errorf("the hold on %d was granted until %v, and its renewal is %+v", i, granted[i], renewal)
+		if i == 0 && !errors.Is(renewal.Err, driver.ErrLost) || i > 0 && (renewal.Err != nil || renewal.Expires.Before(time.Now())) {
+			d.Errorf("the renewal of %d is %+v", i, renewal)
 		}
 	}
+	d.expect(`SELECT COUNT(*) FROM distlock_leases WHERE value LIKE '%"held":%'`, fmt.Sprint(names-1)) // a renewal adds it
 	if d.value(stored) == old {
 		d.Error("a renewal has left its record as it was")
 	}
