@@ -56,7 +56,7 @@ func TestEachStore(t *testing.T) {
 				timing.Run(t, "LoneCycleTakesTwoRoundTrips", func(t *testing.T) { takesTwoRoundTrips(t, store) })
 				timing.Run(t, "ConcurrentRequestsShareRoundTrips", func(t *testing.T) { sharesRoundTrips(t, store.URL) })
 				t.Run("HandoverTakesOneReleaseAndOneRequestAtMost", func(t *testing.T) { handsOverDirectly(t, store) })
-				t.Run("BrokenHolderIsToldAtOnce", func(t *testing.T) { tellsABrokenHolder(t, store.URL) })
+				t.Run("BrokenHolderIsToldAtOnce", func(t *testing.T) { tellsABrokenHolder(t, store.URL+"&prefix=broken") })
 				t.Run("MoveToAnotherPrefix", func(t *testing.T) { movesWithin(t, store.URL) })
 				onAnyServer(t, store.URL)
 				timing.Run(t, "ServerThatIsDownForTwoTTLsEndsTheLease", func(t *testing.T) { outlastsACrash(t, store) })
