@@ -50,7 +50,7 @@ func (p *preflight) variables() variables { return *p.latest.Load() }
 func (s *store) warnIfReplica(ctx context.Context) {
 	statement := `SELECT COUNT(*) FROM performance_schema.replication_applier_status
 		WHERE service_state = 'ON' AND channel_name NOT LIKE 'group_replication%'`
-	if strings.Contains(s.preflight.variables()["version"], "MariaDB") {
+	if s.preflight.variables().isMariaDB() {
 		statement = `SELECT variable_value FROM information_schema.global_status WHERE variable_name = 'SLAVES_RUNNING'`
 	}
 	var channels int

@@ -29,3 +29,11 @@ const (
 
 // literal returns SQL that means the same bytes in every character set and SQL mode.
 func literal[T string | []byte](value T) string { return fmt.Sprintf("X'%x'", value) }
+
+// asOneStatement spares the packet that would answer each statement of a script. Only MariaDB can do that.
+func (s *store) asOneStatement(script string) string {
+	if s.preflight.variables().isMariaDB() {
+		return `BEGIN NOT ATOMIC ` + script + `; END`
+	}
+	return script
+}

@@ -28,6 +28,8 @@ func (v variables) number(name string) int {
 
 func (v variables) identity() string { return v["hostname"] + ":" + v["port"] }
 
+func (v variables) isMariaDB() bool { return strings.Contains(v["version"], "MariaDB") }
+
 func (v variables) foldsNames() bool { return v.number("lower_case_table_names") != 0 }
 
 func (v variables) inGroup() bool { return v["group_replication_group_name"] != "" }

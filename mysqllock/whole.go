@@ -38,6 +38,7 @@ func (s *store) EditWhole(ctx context.Context, edits *sqlstore.WholeEdits) (repl
 	} else {
 		script += `'', 0`
 	}
+	script = s.asOneStatement(script)
 	if len(script) >= s.preflight.variables().number("max_allowed_packet") {
 		return reply, errors.ErrUnsupported
 	}

@@ -34,6 +34,10 @@ func (p *pace) observe(turns int) {
 	p.turns, p.polled = turns, now
 	ahead := max(turns, 1)
 	likely := time.Duration(ahead) * min(max(p.perTurn, now.Sub(p.moved)), 2*idlePoll)
+	// The lock is idle from a release until the next waiter polls, so that one hurries while the queue moves.
+	if turns == 1 && now.Sub(p.moved) < 2*min(p.perTurn, idlePoll) {
+		likely /= 4
+	}
 	p.pause = min(max(likely/2, shortestPoll), max(idlePoll, time.Duration(ahead)*idlePollPerTurn))
 }
 
