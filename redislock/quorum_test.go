@@ -113,7 +113,7 @@ func TestQuorumOpensOverASlowLink(t *testing.T) {
 	locktest.Cycle(t, locker, "job")
 }
 
-func TestOpenChecksAServerThatAnswersAfterTheMajority(t *testing.T) {
+func TestOpenAndForgetAwaitAServerThatAnswersAfterTheMajority(t *testing.T) {
 	locktest.Timed(t, func(t *testing.T) {
 		servers, link := startQuorum(t), locktest.Succeeds(faultnet.New())(t)
 		t.Cleanup(link.Close)
@@ -124,7 +124,13 @@ func TestOpenChecksAServerThatAnswersAfterTheMajority(t *testing.T) {
 		quorum := "redis+quorum://" + listener.Addr().String() + ","
 
 		_ = locktest.OpenFails(t, quorum+testserver.Hosts(servers[:2]), "same server")
-		_ = locktest.OpenFails(t, "redis://"+servers[0].Address+" -> "+quorum+testserver.Hosts(servers[1:])+"?lock_delay=0s", "prefix of its own")
+		url := quorum + testserver.Hosts(servers[1:]) + "?lock_delay=0s"
+		_ = locktest.OpenFails(t, "redis://"+servers[0].Address+" -> "+url, "prefix of its own")
+
+		locker := locktest.Open(t, url)
+		link.Delay(200 * time.Millisecond)
+		locktest.Succeeds(once.Do(t.Context(), locker, "key", time.Hour, func(context.Context) ([]byte, error) { return nil, nil }))(t)
+		locktest.Must(t, once.Forget(locktest.Within(t, locktest.Prompt), locker, "key"))
 	})
 }
 

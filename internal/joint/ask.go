@@ -143,15 +143,6 @@ func (all answers[T]) count(matches func(T) bool) (count int) {
 	return count
 }
 
-func (all answers[T]) firstFailure() error {
-	for _, a := range all {
-		if a.err != nil {
-			return a.err
-		}
-	}
-	return nil
-}
-
 // failure returns nil if enough members answered. It is a refusal only if the refusals alone are too many.
 func (all answers[T]) failure(d *Driver) error {
 	if all.count(always) >= d.need {

@@ -34,15 +34,34 @@ func (d *Driver) Save(ctx context.Context, result driver.Result) error {
 // Delete implements [driver.Results]. A server that was left out would bring the result back. Nothing
 // is removed unless all answer, or a repeated once.Forget would find no result and report success.
 func (d *Driver) Delete(ctx context.Context, key string, token int64) error {
-	err := askStores(ctx, d, nil, func(ctx context.Context, store *lazy.Store, _ int) (driver.Result, error) {
-		return store.Results.Load(ctx, key)
-	}).firstFailure()
+	err := d.onEveryStore(ctx, func(ctx context.Context, results driver.Results) error {
+		_, err := results.Load(ctx, key)
+		return err
+	})
 	if err != nil {
 		return err
 	}
-	return askStores(ctx, d, nil, func(ctx context.Context, store *lazy.Store, _ int) (struct{}, error) {
-		return struct{}{}, store.Results.Delete(ctx, key, token)
-	}).firstFailure()
+	return d.onEveryStore(ctx, func(ctx context.Context, results driver.Results) error {
+		return results.Delete(ctx, key, token)
+	})
+}
+
+// onEveryStore waits for a slow server until the deadline, and returns the first failure.
+func (d *Driver) onEveryStore(ctx context.Context, call func(context.Context, driver.Results) error) error {
+	untilDeadline := patience{linger: d.config.Timeout, life: d.life}
+	all := ask(ctx, d, untilDeadline, nil, func(ctx context.Context, member int) (struct{}, error) {
+		store, err := d.members[member].Conn.Get(ctx)
+		if err == nil {
+			err = call(ctx, store.Results)
+		}
+		return struct{}{}, err
+	})
+	for _, a := range all {
+		if a.err != nil {
+			return a.err
+		}
+	}
+	return nil
 }
 
 // Sweep implements [driver.Results].
