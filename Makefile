@@ -5,7 +5,8 @@ MODULES = . interop bench compat
 .PHONY: test long simulate setup lint api baseline cross compat topologies torture bench
 
 # The packages that take longest start first. WITHOUT names those to leave out.
-PACKAGES = $(filter-out $(addprefix $(MODULE)/,$(WITHOUT)),$(shell go list ./pglock ./zklock ./etcdlock ./all ./redislock ./mysqllock ./memcachelock ./internal/testkit/torture ./once ./...))
+PACKAGES = $(filter-out $(addprefix $(MODULE)/,$(WITHOUT)),$(shell go list ./pglock ./zklock ./etcdlock ./all ./redislock ./mysqllock ./memcachelock \
+	./internal/testkit/torture ./cmd/distlock ./conformance ./driver/cas ./filelock ./memlock ./...))
 
 # A package and its servers can keep one processor busy. With more packages at once, healthy leases are lost.
 test: setup

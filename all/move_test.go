@@ -38,6 +38,7 @@ func TestMoveBetweenKinds(t *testing.T) {
 	redis, postgres := "redis://"+testserver.Redis(t).Address+"?", testserver.PostgresURL(testserver.Postgres(t).Address)
 	mySQL := testserver.MySQLURL(testserver.MySQL(t).Address)
 	quorum := harness.Quorum(t, []*testserver.Server{testserver.Redis(t), testserver.Redis(t), testserver.Redis(t)}, "lock_delay=0s").URL
+	moves := map[string]func(*testing.T){}
 	for name, sides := range map[string][2]string{
 		"RedisToQuorum":       {redis, quorum},
 		"RedisToPostgres":     {redis + "prefix=a", postgres + "&prefix=a"},
@@ -45,8 +46,9 @@ func TestMoveBetweenKinds(t *testing.T) {
 		"MySQLToLeaseMode":    {mySQL, mySQL + "&mode=lease"},
 		"FilesToMySQL":        {"file://" + t.TempDir(), mySQL + "&prefix=a"},
 	} {
-		t.Run(name, func(t *testing.T) { tokensRiseThroughEveryStep(t, sides[0], sides[1]) })
+		moves[name] = func(t *testing.T) { tokensRiseThroughEveryStep(t, sides[0], sides[1]) }
 	}
+	locktest.Together(t, moves)
 	_ = locktest.OpenFails(t, postgres+" -> "+postgres+"&mode=row", "nothing to move")
 	_ = locktest.OpenFails(t, redis+" -> memcached://"+testserver.Memcached(t).Address, "the new store", "tokens")
 	_ = locktest.OpenFails(t, redis+" -> "+postgres+" -> "+mySQL, "more than one arrow")

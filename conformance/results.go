@@ -89,8 +89,10 @@ var results = property{"Results", []check{
 			offered, want string
 		}{{token, "first", "first"}, {token - 1, "older", "first"}, {999, "shorter", "first"}, {token + 1, "newer", "newer"}} {
 			f.must(store.Save(f.Context(), driver.Result{Key: name, Value: []byte(step.offered), Token: step.token, Keep: time.Hour}))
-			if got, err := store.Load(f.Context(), name); err != nil || string(got.Value) != step.want {
-				f.Fatalf("after %q the result is %q, %v", step.offered, got.Value, err)
+			got, err := store.Load(f.Context(), name)
+			f.must(err)
+			if string(got.Value) != step.want {
+				f.Fatalf("after %q the result is %q", step.offered, got.Value)
 			}
 		}
 	}},
@@ -101,8 +103,9 @@ var results = property{"Results", []check{
 		for _, step := range []struct{ deleted, want int64 }{{token, token + 1}, {token + 1, 0}, {token + 1, 0}} {
 			f.must(store.Delete(f.Context(), name, step.deleted))
 			got, err := store.Load(f.Context(), name)
-			if err != nil || got.Token != step.want || (got.Value == nil) != (step.want == 0) {
-				f.Fatalf("after a Delete with the token %d the result is %+v, %v", step.deleted, got, err)
+			f.must(err)
+			if got.Token != step.want || (got.Value == nil) != (step.want == 0) {
+				f.Fatalf("after a Delete with the token %d the result is %+v", step.deleted, got)
 			}
 		}
 	}},

@@ -162,6 +162,7 @@ func TestKeyIsUsedAgainUnlessARequestForItMayStillArrive(t *testing.T) {
 }
 
 func TestOneCallersErrorFailsNoOtherInItsBatch(t *testing.T) {
+	t.Parallel()
 	server := testserver.Etcd(t)
 	enableAuth(t, server, "distlock/good", "distlock/!")
 	locker, link := locktest.OpenLinked(t, "etcd://app:"+locktest.Secret+"@"+server.Address)

@@ -33,7 +33,7 @@ func TestKilledFunctionRunsAgainAndAUniqueKeyClosesTheGap(t *testing.T) {
 	}
 	if part := testchild.Part(); part != nil {
 		db := locktest.Succeeds(pgxpool.New(t.Context(), part[0]))(t)
-		_, err := once.Do(t.Context(), locktest.Open(t, part[0]), key, time.Hour, func(ctx context.Context) ([]byte, error) {
+		_, err := once.Do(t.Context(), locktest.Open(t, part[0]+"&ttl=5s"), key, time.Hour, func(ctx context.Context) ([]byte, error) {
 			fmt.Printf("paid %s\n", locktest.Succeeds(effects(ctx, db))(t))
 			<-ctx.Done()
 			return nil, ctx.Err()

@@ -32,6 +32,7 @@ func TestKeyOfAnotherTypeIsAHolder(t *testing.T) {
 
 // Replication is cut, a lock is taken, and the replica takes over.
 func TestFailoverDropsNoLockThatReplicasAcknowledged(t *testing.T) {
+	t.Parallel()
 	primary, replica := testserver.Redis(t), testserver.Redis(t)
 	ctx, promoted := t.Context(), testserver.RedisClient(t, replica)
 	replication, relay := locktest.Succeeds(faultnet.New())(t), locktest.Succeeds(net.Listen("tcp", "127.0.0.1:0"))(t)
@@ -60,6 +61,7 @@ func TestFailoverDropsNoLockThatReplicasAcknowledged(t *testing.T) {
 }
 
 func TestOneCallersErrorFailsNoOtherInItsBatch(t *testing.T) {
+	t.Parallel()
 	server := testserver.Redis(t)
 	ctx, admin := t.Context(), testserver.RedisClient(t, server)
 	locktest.Must(t, admin.ACLSetUser(ctx, "app", "on", ">"+locktest.Secret, "+@all", "&*", "~distlock:%*", "~distlock:good*", "~distlock:damaged").Err())

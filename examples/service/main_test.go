@@ -66,6 +66,7 @@ func TestDyingReplicaTakesRequestsButNoTicks(t *testing.T) {
 }
 
 func TestThreeReplicasOutliveTheirLeaderAndTheirStore(t *testing.T) {
+	t.Parallel()
 	store, orders := testserver.Redis(t, "--appendonly", "yes", "--appendfsync", "always"), filepath.Join(t.TempDir(), "orders")
 	store.Kill()
 	replicas := map[string]*exec.Cmd{}
