@@ -64,8 +64,8 @@ TRIALS ?= 100
 WAITERS ?= 10000
 SEED ?= 0
 torture: setup bin/etcd
-	$(TEST) -timeout 3h -v ./internal/testkit/torture -run 'TestLongTorture$$/$(ON)' -faults $(FAULTS) -seed $(SEED)
-	$(TEST) -v ./internal/testkit/torture -run 'TestLongToldFirst/$(ON)|TestOverload/$(ON)' -trials $(TRIALS) -waiters $(WAITERS)
+	$(TEST) -timeout 3h -v ./internal/testkit/torture -run 'TestLongTorture$$/($(ON))' -faults $(FAULTS) -seed $(SEED)
+	$(TEST) -v ./internal/testkit/torture -run 'TestLongToldFirst/($(ON))|TestOverload/($(ON))' -trials $(TRIALS) -waiters $(WAITERS)
 
 BENCH ?= .
 bench: setup bin/etcd
