@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const watchInterval = 500 * time.Millisecond
@@ -122,9 +123,7 @@ func (l *Locker) runWatch(ctx context.Context, name string, w *watch) {
 			l.outage.note(&failing, r.err)
 		}
 		close(r.done)
-		select {
-		case <-time.After(watchInterval):
-		case <-ctx.Done():
+		if !tasks.Sleep(ctx, watchInterval) {
 			return
 		}
 	}

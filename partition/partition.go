@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // A member keeps a name that must move for the notice. Watch reads every 500 ms, so by then the successor has queued.
@@ -50,7 +51,7 @@ func Run(ctx context.Context, locker *distlock.Locker, group string, names []str
 	}}
 	share := &taskSet{fail: fail, run: func(kept context.Context, key string) error {
 		return locker.Lead(kept, nameOf[key], func(term context.Context) error {
-			for ; term.Err() == nil; await(term, time.After(pause)) {
+			for ; term.Err() == nil; tasks.Sleep(term, pause) {
 				err := work(term, nameOf[key])
 				if err != nil && (term.Err() == nil || ctx.Err() != nil && !errors.Is(err, term.Err())) {
 					fail(fmt.Errorf("work on %q: %w", nameOf[key], err))
@@ -87,24 +88,20 @@ func Run(ctx context.Context, locker *distlock.Locker, group string, names []str
 func show(ctx context.Context, mutex distlock.RWMutex) error {
 	for first := true; ctx.Err() == nil; first = false {
 		if lease, err := mutex.RLock(ctx); err == nil {
-			await(ctx, lease.Context().Done())
+			select {
+			case <-lease.Context().Done():
+			case <-ctx.Done():
+			}
 			bounded, cancel := context.WithTimeout(context.WithoutCancel(ctx), time.Second)
 			_ = lease.Unlock(bounded) // a release that fails goes on in the background
 			cancel()
 		} else if first {
 			return err
 		} else {
-			await(ctx, time.After(pause))
+			tasks.Sleep(ctx, pause)
 		}
 	}
 	return nil
-}
-
-func await[T any](ctx context.Context, event <-chan T) {
-	select {
-	case <-event:
-	case <-ctx.Done():
-	}
 }
 
 // A taskSet runs a function for each of a changing set of keys.

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/jackc/pgx/v5"
 
@@ -126,9 +125,7 @@ func (s *store) takeInTx(ctx context.Context, d *sqlstore.Driver, tx pgx.Tx, tak
 		if !wait || !errors.Is(err, distlock.ErrLocked) && !errors.Is(err, distlock.ErrUnavailable) {
 			return err
 		}
-		select {
-		case <-time.After(failure.Backoff(polls, sqlstore.LongestPoll)):
-		case <-ctx.Done():
+		if !tasks.Sleep(ctx, failure.Backoff(polls, sqlstore.LongestPoll)) {
 			return ctx.Err()
 		}
 	}

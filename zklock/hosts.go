@@ -10,6 +10,7 @@ import (
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/dialer"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // retryPause follows each round in which no server gave a session. The client's own pause is a second.
@@ -86,10 +87,7 @@ func (h *hosts) dial(network, address string, _ time.Duration) (net.Conn, error)
 	h.failures++
 	if h.failures > len(h.servers) {
 		h.failures = 1
-		select {
-		case <-time.After(retryPause):
-		case <-h.ctx.Done():
-		}
+		tasks.Sleep(h.ctx, retryPause)
 	}
 	deadline := time.Now().Add(h.dialTimeout)
 	ctx, cancel := context.WithDeadline(h.ctx, deadline)

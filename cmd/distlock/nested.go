@@ -13,6 +13,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/format"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // heldVariable lists the runs that a command is inside, each as MARK:PID.
@@ -39,12 +40,7 @@ func (r *runner) failIfNested(ctx context.Context, fail context.CancelCauseFunc)
 			outer = append(outer, pid)
 		}
 	}
-	for len(outer) > 0 {
-		select {
-		case <-ctx.Done():
-			return
-		case <-time.After(nestedCheckInterval):
-		}
+	for len(outer) > 0 && tasks.Sleep(ctx, nestedCheckInterval) {
 		if i := slices.IndexFunc(outer, func(pid int) bool { return r.isHeldBy(ctx, pid) }); i >= 0 {
 			fail(exit{code: exitUsage, cause: fmt.Errorf("%q is held by the distlock run that started this one (pid %d), so it would wait for ever: "+
 				"locks are not re-entrant; if that run does not wait for this one, unset %s", r.name, outer[i], heldVariable)})

@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/distlock/distlock"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const (
@@ -143,9 +144,7 @@ func (r *runner) announceWait(ctx context.Context) (stop func()) {
 	done := make(chan struct{})
 	go func() {
 		defer close(done)
-		select {
-		case <-ctx.Done():
-		case <-time.After(announceAfter):
+		if tasks.Sleep(ctx, announceAfter) {
 			if reason := r.reasonForWaiting(ctx); ctx.Err() == nil {
 				say("waiting for %s", reason)
 			}

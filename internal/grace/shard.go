@@ -238,10 +238,7 @@ func (v *view) awaitObjections(ctx context.Context) (waited bool) {
 	if v.Cause != "" || left <= 0 || left > objectionWindow || limited && time.Until(deadline) < left+objectionWindow/10 {
 		return false
 	}
-	select {
-	case <-time.After(left):
-	case <-ctx.Done():
-	}
+	tasks.Sleep(ctx, left)
 	return true
 }
 

@@ -114,13 +114,20 @@ func askStores[T any](
 	ctx context.Context, d *Driver, settled func(answers[T]) bool,
 	call func(ctx context.Context, store *lazy.Store, member int) (T, error),
 ) answers[T] {
-	return ask(ctx, d, usual(d.life), settled, func(ctx context.Context, member int) (none T, _ error) {
+	return ask(ctx, d, usual(d.life), settled, onStore(d, call))
+}
+
+// onStore gives call the member's store, and connects to that first if need be.
+func onStore[T any](
+	d *Driver, call func(ctx context.Context, store *lazy.Store, member int) (T, error),
+) func(context.Context, int) (T, error) {
+	return func(ctx context.Context, member int) (none T, _ error) {
 		store, err := d.members[member].Conn.Get(ctx)
 		if err != nil {
 			return none, err
 		}
 		return call(ctx, store, member)
-	})
+	}
 }
 
 func always[T any](T) bool { return true }

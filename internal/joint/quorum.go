@@ -85,9 +85,7 @@ func (quorum) try(ctx context.Context, c *claim, wait bool) (driver.Status, erro
 		if wait || err != nil || attempt == splitAttempts {
 			return driver.Status{Recheck: pause}, err
 		}
-		select {
-		case <-time.After(pause):
-		case <-ctx.Done():
+		if !tasks.Sleep(ctx, pause) {
 			return driver.Status{}, nil
 		}
 	}
@@ -144,9 +142,7 @@ func (p *part) releaseLater() {
 		ctx, cancel := context.WithTimeout(d.life, d.config.TTL)
 		defer cancel()
 		for failures := 0; ; failures++ {
-			select {
-			case <-time.After(failure.Backoff(failures, failure.OutagePause)):
-			case <-ctx.Done():
+			if !tasks.Sleep(ctx, failure.Backoff(failures, failure.OutagePause)) {
 				return
 			}
 			attempt, done := context.WithTimeout(ctx, d.config.Timeout)

@@ -49,14 +49,10 @@ func (d *Driver) Delete(ctx context.Context, key string, token int64) error {
 // onEveryStore waits for a slow server until the deadline, and returns the first failure.
 func (d *Driver) onEveryStore(ctx context.Context, call func(context.Context, driver.Results) error) error {
 	untilDeadline := patience{linger: d.config.Timeout, life: d.life}
-	all := ask(ctx, d, untilDeadline, nil, func(ctx context.Context, member int) (struct{}, error) {
-		store, err := d.members[member].Conn.Get(ctx)
-		if err == nil {
-			err = call(ctx, store.Results)
-		}
-		return struct{}{}, err
+	onResults := onStore(d, func(ctx context.Context, store *lazy.Store, _ int) (struct{}, error) {
+		return struct{}{}, call(ctx, store.Results)
 	})
-	for _, a := range all {
+	for _, a := range ask(ctx, d, untilDeadline, nil, onResults) {
 		if a.err != nil {
 			return a.err
 		}

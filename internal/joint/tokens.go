@@ -8,6 +8,7 @@ import (
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/lazy"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const (
@@ -64,12 +65,7 @@ func (d *Driver) level(ctx context.Context) error {
 }
 
 func (d *Driver) keepLevel() {
-	for pause := levelInterval; ; {
-		select {
-		case <-d.life.Done():
-			return
-		case <-time.After(pause):
-		}
+	for pause := levelInterval; tasks.Sleep(d.life, pause); {
 		began := time.Now()
 		ctx, cancel := context.WithTimeout(d.life, levelTimeout)
 		err := d.level(ctx)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // ConnectTimeout is how long one attempt to connect may take. It needs many round trips, so it does not depend on the TTL.
@@ -109,10 +110,7 @@ func (c *Conn) join() *attempt {
 	c.latest = next
 	go func() {
 		defer close(next.done)
-		select {
-		case <-time.After(time.Until(next.begins)):
-		case <-c.life.Done():
-		}
+		tasks.Sleep(c.life, time.Until(next.begins))
 		var store *Store
 		if next.err = c.life.Err(); next.err == nil {
 			store, next.err = c.connect(c.life)

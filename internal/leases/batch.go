@@ -209,12 +209,3 @@ func (d *Driver) call(ctx context.Context, records int, request func() (Reply, e
 	d.clock.observe(sent, reply.Now)
 	return reply, nil
 }
-
-// sleep reports false if ctx has ended.
-func sleep(ctx context.Context, pause time.Duration) bool {
-	select {
-	case <-time.After(pause):
-	case <-ctx.Done():
-	}
-	return ctx.Err() == nil
-}

@@ -5,6 +5,8 @@ import (
 	"maps"
 	"slices"
 	"time"
+
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // While a queue stands still, its waiters poll every idlePoll, or
@@ -72,7 +74,7 @@ func (d *Driver) poll() {
 			current, err := d.read(ctx, keys)
 			cancel()
 			if err != nil { // a waiter's heartbeat reports it
-				sleep(d.life, idlePoll)
+				tasks.Sleep(d.life, idlePoll)
 			}
 			for i, latest := range current {
 				for _, c := range d.observe(due[keys[i]], latest) {

@@ -1,6 +1,10 @@
 package leases
 
-import "context"
+import (
+	"context"
+
+	"github.com/distlock/distlock/internal/tasks"
+)
 
 // sweep removes what dead processes have left under root, starting with a page that
 // has been listed. It looks at one page each TTL, or at the next at once if it found something.
@@ -15,7 +19,7 @@ func (d *Driver) sweep(root string, page Reply) {
 			}
 		}
 		d.runInBackground(steps)
-		if (len(steps) == 0 || page.Next == "") && !sleep(d.life, d.config.TTL) {
+		if (len(steps) == 0 || page.Next == "") && !tasks.Sleep(d.life, d.config.TTL) {
 			return
 		}
 		ctx, cancel := context.WithTimeout(d.life, d.config.Timeout)

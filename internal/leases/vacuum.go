@@ -3,6 +3,8 @@ package leases
 import (
 	"context"
 	"time"
+
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const (
@@ -28,5 +30,5 @@ func (d *Driver) vacuum() {
 	if err := d.options.Vacuum(ctx); err != nil {
 		d.config.Logger.Debug("distlock: a vacuum failed", "error", err)
 	}
-	sleep(d.life, vacuumRest*time.Since(began))
+	tasks.Sleep(d.life, vacuumRest*time.Since(began))
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/distlock/distlock/internal/failure"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 // listen keeps the store's subscription up until the driver is closed.
@@ -25,7 +26,7 @@ func (d *Driver) listen(answered func()) {
 		}
 		d.startPollingLocked()
 		d.mu.Unlock()
-		if !sleep(d.life, failure.Backoff(failures, d.config.TTL)) {
+		if !tasks.Sleep(d.life, failure.Backoff(failures, d.config.TTL)) {
 			return
 		}
 		d.config.Logger.Debug("distlock: the subscription failed, so waiters poll until it is back", "error", err)

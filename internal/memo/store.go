@@ -11,6 +11,7 @@ import (
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/failure"
 	"github.com/distlock/distlock/internal/lazy"
+	"github.com/distlock/distlock/internal/tasks"
 )
 
 const sweepTimeout = time.Minute
@@ -163,9 +164,7 @@ func (s *Store) retry(ctx context.Context, call func(context.Context) error) err
 		if !errors.Is(err, driver.ErrUnavailable) && !failure.IsContextError(err) {
 			return err
 		}
-		select {
-		case <-time.After(failure.Backoff(failures, failure.OutagePause)):
-		case <-ctx.Done():
+		if !tasks.Sleep(ctx, failure.Backoff(failures, failure.OutagePause)) {
 			return failure.Join(failure.OfContext(ctx), failure.AsOutage(err))
 		}
 	}
