@@ -107,6 +107,38 @@ func TestLossInOneStoreOfAMoveKeepsTheOtherForTheMargin(t *testing.T) {
 	})
 }
 
+func TestPermitsKeepTheirOrderBetweenTheStoresOfAMove(t *testing.T) {
+	simulate(t, func(t *testing.T, old *simulation, _ *distlock.Locker) {
+		next, slow := newSimulation(), new(simstore.Link)
+		near, distant := openMove(t, old, next), openMove(t, &simulation{old.Queues, slow}, &simulation{next.Queues, slow})
+		take := func() *distlock.Lease { return locktest.Succeeds(near.Semaphore("job", 5).Lock(t.Context()))(t) }
+		first, second := take(), take()
+		lower := make(chan locktest.Outcome, 1)
+		go func() {
+			lease, err := distant.Semaphore("job", 2).Lock(t.Context())
+			lower <- locktest.Outcome{Lease: lease, Err: err}
+		}()
+		synctest.Wait()
+		slow.Inject(fault{There: 50 * time.Millisecond})
+		must(t, first.Unlock(t.Context()))
+		for _, lease := range []*distlock.Lease{take(), locktest.Granted(t, lower, ttl), second} {
+			must(t, lease.Unlock(t.Context()))
+		}
+	})
+}
+
+func TestLowerPermitInOneStoreDelaysAMoveOnlyBriefly(t *testing.T) {
+	simulate(t, func(t *testing.T, old *simulation, _ *distlock.Locker) {
+		next := newSimulation()
+		move := openMove(t, old, next)
+		for _, store := range []*simulation{old, next} {
+			alone := locktest.Succeeds(store.open(t).Semaphore("job", 2).Lock(t.Context()))(t)
+			must(t, locktest.Succeeds(move.Semaphore("job", 5).TryLock(locktest.Within(t, 2*time.Second)))(t).Unlock(t.Context()))
+			must(t, alone.Unlock(t.Context()))
+		}
+	})
+}
+
 // openQuorum reaches each server through the link in its place.
 func openQuorum(t *testing.T, servers []*simulation, links ...*simstore.Link) *distlock.Locker {
 	return locktest.New(t, func(ctx context.Context, config driver.Config) (driver.Driver, error) {

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/distlock/distlock"
-	"github.com/distlock/distlock/internal/lockurl"
 )
 
 // awaitBusy waits until a waiter holds back later readers.
@@ -215,14 +214,8 @@ var permits = property{"Permits", []check{
 		f.expectWaiting("a third permit of 2", lower)
 		f.expectWaiting("a permit behind a waiter", greater)
 		f.unlock(first)
-		// A move's first store admits both together, so either may reach its second store first.
-		if len(lockurl.SplitMove(f.URL)) > 1 {
-			f.unlock(f.awaitGrant(greater, prompt))
-			f.awaitGrant(lower, prompt)
-		} else {
-			f.awaitGrant(lower, prompt)
-			f.awaitGrant(greater, prompt)
-		}
+		f.awaitGrant(lower, prompt)
+		f.awaitGrant(greater, prompt)
 		f.unlock(second)
 	}},
 	{"RefusedCallerLeavesNothingInTheWay", allOf(hasPermits, network), func(f *fixture) {

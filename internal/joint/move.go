@@ -8,13 +8,18 @@ import (
 	"math/rand/v2"
 	"strconv"
 	"sync/atomic"
+	"time"
 
 	"github.com/distlock/distlock/driver"
 	"github.com/distlock/distlock/internal/failure"
 	"github.com/distlock/distlock/internal/format"
 	"github.com/distlock/distlock/internal/lazy"
 	"github.com/distlock/distlock/internal/memo"
+	"github.com/distlock/distlock/internal/tasks"
+	"github.com/distlock/distlock/internal/turn"
 )
+
+const longestPermitPoll = 50 * time.Millisecond
 
 // SideNames say in errors which store of a move is meant.
 var SideNames = [2]string{"the old store", "the new store"}
@@ -147,6 +152,7 @@ func (m *move) try(ctx context.Context, c *claim, wait bool) (driver.Status, err
 			return status, first.member.explain(err)
 		}
 		c.first = status
+		c.awaitLowerPermits(ctx, first.member, second.member)
 	}
 
 	status, err := second.try(ctx, wait)
@@ -160,6 +166,42 @@ func (m *move) try(ctx context.Context, c *claim, wait bool) (driver.Status, err
 		return c.giveWay(ctx, err)
 	}
 	return status, nil
+}
+
+// awaitLowerPermits keeps the order of permits that the first store has admitted together. If one with a greater
+// number reached the second store first, it could use up the room of one with a lower number. The wait is bounded,
+// because the lower permit may belong to a process that has died, or that uses only the first store.
+func (c *claim) awaitLowerPermits(ctx context.Context, first, second *Member) {
+	if c.request.Permits < 2 || c.driver.info.Inspector == nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, c.driver.config.Timeout/3)
+	defer cancel()
+	for polls := 0; ; polls++ {
+		admitted, _ := c.lowerPermits(ctx, first)
+		if admitted == 0 {
+			return
+		}
+		held, waiting := c.lowerPermits(ctx, second)
+		if held+waiting >= admitted || !tasks.Sleep(ctx, failure.Backoff(polls, longestPermitPoll)) {
+			return
+		}
+	}
+}
+
+// lowerPermits counts the permits in one store that have a lower number than the claim's.
+func (c *claim) lowerPermits(ctx context.Context, member *Member) (held, waiting int) {
+	line, _ := member.Conn.Current().Inspector.Inspect(ctx, c.request.Name) // the claim's next request meets any outage
+	turn.MarkHolders(line) // a store may show a hold only once its claim has asked again
+	for _, other := range line {
+		lower := 0 < other.Permits && other.Permits < c.request.Permits
+		if lower && other.Held {
+			held++
+		} else if lower {
+			waiting++
+		}
+	}
+	return held, waiting
 }
 
 // giveWay gives up the first hold after a failure. Otherwise an outage of the
