@@ -43,10 +43,13 @@ func TestEachStore(t *testing.T) {
 	locktest.Together(t, map[string]func(*testing.T){
 		"mysql": func(t *testing.T) {
 			url := testserver.MySQLURL(testserver.MySQL(t).Address)
-			for _, mode := range []string{"named", "lease"} {
+			for mode, connections := range map[string]int{"named": 2, "lease": 1} {
 				store := harness.Store{Harness: conformance.Harness{URL: url + "&mode=" + mode}}
 				timing.Run(t, mode+"/LoneCycleTakesTwoRoundTrips", func(t *testing.T) { takesTwoRoundTrips(t, store) })
 				timing.Run(t, mode+"/ConcurrentRequestsShareRoundTrips", func(t *testing.T) { sharesRoundTrips(t, store.URL) })
+				t.Run(mode+"/HandoverTakesTwoRoundTripsAndAPoll", func(t *testing.T) {
+					locktest.PolledHandoverTakesTwoRoundTrips(t, store.URL+"&prefix=handover&lock_delay=0s&ttl=1m", connections)
+				})
 			}
 			onAnyServer(t, url)
 		},

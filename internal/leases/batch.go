@@ -54,8 +54,7 @@ func (d *Driver) submit(ctx context.Context, steps ...*step) {
 // record stale, so the attempt that follows is allowed one conflict, which brings a new copy.
 func (s *step) backoffLocked() time.Duration {
 	c := s.claim
-	place := c.seen.place(c.id)
-	if s.conflicts == 0 || s.conflicts%2 == 1 || c.granted || 0 <= place && place < c.seen.holders() {
+	if s.conflicts == 0 || s.conflicts%2 == 1 || c.granted || c.seen.isTurnOf(c.id) {
 		return 0
 	}
 	return failure.Backoff(s.conflicts/2-1, longestBackoff)

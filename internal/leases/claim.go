@@ -19,6 +19,8 @@ type Claim interface {
 	// TryTurn is Try, and also returns [Record.Contested]. It may be called again after it has reported
 	// a hold. blocked marks the entry as one that waits for the other lock, and so is not a holder.
 	TryTurn(ctx context.Context, wait, blocked bool) (status driver.Status, contested bool, err error)
+	// HasTurn reports whether it was the entry's turn when the record was last seen.
+	HasTurn() bool
 	// Key returns the key of the record.
 	Key() string
 }
@@ -65,6 +67,12 @@ type claim struct {
 }
 
 func (c *claim) Key() string { return c.key }
+
+func (c *claim) HasTurn() bool {
+	c.driver.mu.Lock()
+	defer c.driver.mu.Unlock()
+	return c.seen.isTurnOf(c.id)
+}
 
 func (c *claim) wake() {
 	select {

@@ -112,6 +112,12 @@ func (q queue) holders() (count int) {
 	return count
 }
 
+// isTurnOf reports whether a claim's entry is among the holders.
+func (q queue) isTurnOf(id string) bool {
+	place := q.place(id)
+	return 0 <= place && place < q.holders()
+}
+
 // turnsBefore counts how often the lock must pass on before the entry at place holds.
 func (q queue) turnsBefore(place int) (turns int) {
 	for holders := q.holders(); place >= holders; holders = q.holders() {

@@ -99,9 +99,9 @@ func (c *claim) Try(ctx context.Context, wait bool) (status driver.Status, err e
 
 func (c *claim) try(ctx context.Context, wait bool) (driver.Status, error) {
 	d, began := c.driver, time.Now()
-	// A waiter that expects no queue asks for both at once.
+	// A waiter that expects no queue, or has seen that its turn has come, asks for both at once.
 	// TryLock does not: two of them could each win one, and both give up.
-	if wait && !c.tried && c.lock.Key != "" && !d.store.crowded(c.entry.Key()).Load() {
+	if wait && c.lock.Key != "" && c.expectsTurn() {
 		if s := d.sessions.open(); s != nil && c.reserve(false) == nil {
 			c.take, c.early = s.stage(&request{Attempt: Attempt{Lock: c.lock}}), true
 		}
@@ -138,6 +138,13 @@ func (c *claim) try(ctx context.Context, wait bool) (driver.Status, error) {
 			return c.grant(status), nil
 		}
 	}
+}
+
+func (c *claim) expectsTurn() bool {
+	if !c.tried {
+		return !c.driver.store.crowded(c.entry.Key()).Load()
+	}
+	return !c.blocked && c.entry.HasTurn()
 }
 
 // takeCompanion reports whether the claim has its companion. verify asks for proof that one which it took earlier still stands.
