@@ -82,6 +82,7 @@ type pollAnswer struct {
 	status     driver.Status
 	err        error
 	at         time.Time
+	took       time.Duration
 	slow       bool // the Try took half of its timeout or more
 	timedOut   bool // the Try's context ended
 	callerGone bool // the waiter's context ended
@@ -100,7 +101,7 @@ func (c *claim) poll(ctx context.Context, wait bool) pollAnswer {
 	status, err := c.try(bounded, cancel, wait)
 	now := time.Now()
 	return pollAnswer{
-		status: status, err: err, at: now, slow: now.Sub(began) >= timeout/2,
+		status: status, err: err, at: now, took: now.Sub(began), slow: now.Sub(began) >= timeout/2,
 		timedOut: bounded.Err() != nil || errors.Is(err, context.DeadlineExceeded), callerGone: tasks.Ended(ctx),
 	}
 }

@@ -71,6 +71,19 @@ func TestLeaseSurvivesWhenOneRenewalInFourIsAnswered(t *testing.T) {
 	})
 }
 
+func TestSlowStoreGetsARenewalTwiceOnlyWhenTimeIsShort(t *testing.T) {
+	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+		store.Inject(fault{There: ttl / 7})
+		lease := locktest.Lock(t, locker, "job")
+		elapse(ttl * 10)
+		equal(t, "renewals in ten TTLs", store.Count("renew"), 30)
+		store.Inject(simstore.Stall)
+		elapse(ttl / 2)
+		store.Heal()
+		locktest.Lasts(t, lease, ttl)
+	})
+}
+
 func TestManyHoldsShareTheirRenewals(t *testing.T) {
 	simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
 		var leases []*distlock.Lease

@@ -186,6 +186,7 @@ func (q *queue) applyLocked(w *waiter, answer pollAnswer) {
 		q.reportReasonLocked(errNoAnswer)
 	default:
 		c.holdLocked(now, status)
+		l.scheduler.noteAnswerLocked(answer.took)
 		q.grantLocked(now)
 	}
 }

@@ -21,6 +21,7 @@ type scheduler struct {
 	claims claimHeap
 	timer  *time.Timer
 	due    time.Time // of the timer; zero if it is not set
+	slow   bool      // the store answers, but its latest answer came late
 }
 
 // planLocked sets the time of a claim's next request.
@@ -74,10 +75,8 @@ func (s *scheduler) run() {
 			batch, until = append(batch, c), now.Add(l.ttl()/12)
 		}
 	}
-	// Each hold is due again before long. If this request is lost, or goes to a
-	// server that hangs, another one follows while there is still time.
 	for _, c := range batch {
-		s.planLocked(c, now.Add(l.ttl()/8))
+		s.planLocked(c, now.Add(s.repeatAfterLocked(c.expires.Sub(now))))
 	}
 	if len(batch) > 0 {
 		l.goroutines.Go(func() { s.renew(batch) })
@@ -87,12 +86,26 @@ func (s *scheduler) run() {
 	}
 }
 
+// repeatAfterLocked returns when a renewal is sent again, in case it is lost or goes to a server that hangs.
+// Repeats would keep an overloaded store overloaded, so a slow one gets none until the hold has little time left.
+func (s *scheduler) repeatAfterLocked(left time.Duration) time.Duration {
+	ttl := s.locker.ttl()
+	if s.slow {
+		return max(ttl/8, left-ttl*3/10)
+	}
+	return ttl / 8
+}
+
+// noteAnswerLocked records how long the store took for a request that succeeded.
+func (s *scheduler) noteAnswerLocked(took time.Duration) { s.slow = took > s.locker.ttl()/20 }
+
 func (s *scheduler) renew(due []*claim) {
 	l := s.locker
 	stored := make([]driver.Claim, len(due))
 	for i, c := range due {
 		stored[i] = c.stored
 	}
+	began := time.Now()
 	ctx, cancel := context.WithTimeout(l.serving, l.ttl()/3)
 	results := l.conn.Current().Driver.Renew(ctx, stored)
 	cancel()
@@ -124,6 +137,7 @@ func (s *scheduler) renew(due []*claim) {
 		default:
 			c.failures, c.err = 0, nil
 			c.extendLocked(now, results[i].Expires)
+			s.noteAnswerLocked(now.Sub(began))
 		}
 	}
 	l.mu.Unlock()

@@ -17,7 +17,8 @@ DECLARE
 	newline CONSTANT bytea := decode('0a', 'hex');
 	stored bytea; edited bytea; state bytea; old_line bytea;
 	keep_until bigint; start int; size int; changed bool; removed bool; written bool := false; draws bool := false;
-	plain text; entry text; mode text; holders text[]; earlier text[]; own bytea[]; existing bytea[];
+	plain text; entry text; holders text[]; earlier text[]; own bytea[]; existing bytea[];
+	mode text; front text; room int; -- an entry's mode, the first entry's, and how many may hold with that entry
 	woken text[] := broken; -- ids, with more fields if the claim is handed the lock
 	crowded bool := false; -- a row has more than one entry
 BEGIN
@@ -125,14 +126,16 @@ BEGIN
 			FOREACH state IN ARRAY ARRAY[stored, edited] LOOP
 				earlier := holders;
 				holders := '{}';
+				mode := NULL;
+				front := NULL;
 				FOREACH entry IN ARRAY (string_to_array(encode(state, 'escape'), chr(10)))[2:] LOOP
-					plain := split_part(entry, ' ', 3);
-					IF holders = '{}' THEN
-						mode := plain;
-					ELSE
-						EXIT WHEN NOT (mode = 's' AND plain = 's' OR mode ~ '^s[0-9]+$'
-							AND cardinality(holders) < coalesce(substring(plain FROM '^s([0-9]+)$')::int, 0));
+					IF split_part(entry, ' ', 3) IS DISTINCT FROM mode THEN -- the patterns are slow, and the mode seldom changes
+						mode := split_part(entry, ' ', 3);
+						front := coalesce(front, mode);
+						room := CASE WHEN front = 's' AND mode = 's' THEN 2147483647
+							WHEN front ~ '^s[0-9]+$' THEN substring(mode FROM '^s([0-9]+)$')::int END;
 					END IF;
+					EXIT WHEN cardinality(holders) >= greatest(room, 1);
 					holders := holders || split_part(entry, ' ', 1);
 				END LOOP;
 			END LOOP;
