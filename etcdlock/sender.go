@@ -102,7 +102,7 @@ func (s *store) sendTogether(ctx context.Context, batch []*transaction) {
 	}
 	// etcd 3.4 checks no rights inside a nested transaction, so it would grant a lock that this user
 	// cannot release. It does check the else branch, so the puts are repeated there. That branch never runs.
-	var ops, rights []clientv3.Op
+	ops, rights := make([]clientv3.Op, 0, len(batch)+1), make([]clientv3.Op, 0, len(batch))
 	readsState := false
 	for _, t := range batch {
 		if t.conditions == nil {

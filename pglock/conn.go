@@ -89,7 +89,7 @@ func (c *conn) Exchange(ctx context.Context, m sqlstore.Message) (answer sqlstor
 	s, lowest := c.store, c.store.highest.Load()+1
 	script := s.script(m.Releases, m.Attempts)
 	if m.Edits != nil {
-		script += s.wholeScript(m.Edits, c.server)
+		script = s.wholeScript(script, m.Edits, c.server)
 	}
 	results, err := c.PgConn().Exec(ctx, c.guard+cmp.Or(script, `SELECT`)).ReadAll()
 	state := sqlState(err)

@@ -52,7 +52,7 @@ func (s *store) EditWhole(ctx context.Context, edits *sqlstore.WholeEdits) (repl
 		lowest := s.highest.Load() + 1
 		settings := fmt.Sprintf(`SET LOCAL lock_timeout = %d; SET LOCAL synchronous_commit = %t;`,
 			leases.LockWait(s.config.TTL).Milliseconds(), edits.Durable && s.commitsDurably())
-		results, err := conn.PgConn().Exec(ctx, settings+s.wholeScript(edits, serverOf(conn))).ReadAll()
+		results, err := conn.PgConn().Exec(ctx, s.wholeScript(settings, edits, serverOf(conn))).ReadAll()
 		if err == nil {
 			reply, _, err = s.readWhole(results, edits, lowest)
 		} else if slices.Contains([]string{lockTimedOut, deadlockDetected, outOfMemory}, sqlState(err)) {
@@ -63,13 +63,20 @@ func (s *store) EditWhole(ctx context.Context, edits *sqlstore.WholeEdits) (repl
 	return reply, err
 }
 
-// wholeScript has the deletes first. A create waits only for other creates, in the order of the keys, so none can deadlock.
-func (s *store) wholeScript(edits *sqlstore.WholeEdits, server serverInfo) (script string) {
+// wholeScript puts the edits after the statements in before, with the deletes first.
+// A create waits only for other creates, in the order of the keys, so none can deadlock.
+func (s *store) wholeScript(before string, edits *sqlstore.WholeEdits, server serverInfo) string {
+	const usualRecord = 512 // in hex
+	var script strings.Builder
+	script.Grow(len(before) + usualRecord*(1+len(edits.Deletes)+len(edits.Creates)))
+	script.WriteString(before)
 	if len(edits.Deletes) > 0 {
-		script = `EXECUTE distlock_delete (` + keysAndValues(edits.Deletes) + `);`
+		script.WriteString(`EXECUTE distlock_delete (`)
+		writeKeysAndValues(&script, edits.Deletes)
+		script.WriteString(`);`)
 	}
 	if len(edits.Creates) == 0 {
-		return script
+		return script.String()
 	}
 	var (
 		probes []string
@@ -83,18 +90,26 @@ func (s *store) wholeScript(edits *sqlstore.WholeEdits, server serverInfo) (scri
 	if checked := s.ceiling.Load(); checked != nil && checked.server.start == server.start {
 		writer = checked.writer
 	}
-	return script + fmt.Sprintf(`EXECUTE distlock_create (%s, '{%s}', %d, %d, $$\x%x$$, '%d');`,
-		keysAndValues(edits.Creates), strings.Join(probes, ","), 1+rand.Int64N(math.MaxInt64),
-		edits.JoinUntil, sqlstore.MarkerKey(s.config), writer)
+	script.WriteString(`EXECUTE distlock_create (`)
+	writeKeysAndValues(&script, edits.Creates)
+	fmt.Fprintf(&script, `, '{%s}', %d, %d, $$\x%x$$, '%d');`,
+		strings.Join(probes, ","), 1+rand.Int64N(math.MaxInt64), edits.JoinUntil, sqlstore.MarkerKey(s.config), writer)
+	return script.String()
 }
 
-// keysAndValues returns two arrays. Dollar quotes mean the same under every setting.
-func keysAndValues(records []leases.Record) string {
-	var keys, values []byte
+// writeKeysAndValues writes two arrays. Dollar quotes mean the same under every setting.
+func writeKeysAndValues(script *strings.Builder, records []leases.Record) {
+	separator := `$${`
 	for _, r := range records {
-		keys, values = fmt.Appendf(keys, `,\\x%x`, r.Key), fmt.Appendf(values, `,\\x%x`, r.Value)
+		fmt.Fprintf(script, `%s\\x%x`, separator, r.Key)
+		separator = `,`
 	}
-	return fmt.Sprintf(`$${%s}$$, $${%s}$$`, keys[1:], values[1:])
+	separator = `}$$, $${`
+	for _, r := range records {
+		fmt.Fprintf(script, `%s\\x%x`, separator, r.Value)
+		separator = `,`
+	}
+	script.WriteString(`}$$`)
 }
 
 // readWhole takes the results of wholeScript from the end of results. A number below lowest shows that the sequence has gone back.

@@ -16,13 +16,12 @@ func AllLocked(edits []leases.Edit) leases.Reply {
 
 // InOrder turns the rows that a read found into one record for each key.
 func InOrder(found leases.Reply, keys []string) leases.Reply {
-	byKey := map[string]leases.Record{}
-	for _, record := range found.Records {
-		byKey[record.Key] = record
-	}
+	rows := found.Records
 	found.Records = make([]leases.Record, len(keys))
 	for i, key := range keys {
-		found.Records[i] = byKey[key]
+		if row := slices.IndexFunc(rows, func(r leases.Record) bool { return r.Key == key }); row >= 0 {
+			found.Records[i] = rows[row]
+		}
 	}
 	return found
 }

@@ -84,7 +84,7 @@ func (u *uncontended) editWhole(ctx context.Context, edits *WholeEdits) (leases.
 // plan also returns each record as it will be. Both are nil unless every edit creates, deletes or renews a
 // whole record. A lone renewal does not count, because it gains little and a wrong guess would delay it.
 func (u *uncontended) plan(edits []leases.Edit) (whole *WholeEdits, expected []leases.Record) {
-	whole = &WholeEdits{JoinUntil: math.MaxInt64}
+	whole, expected = &WholeEdits{JoinUntil: math.MaxInt64}, make([]leases.Record, 0, len(edits))
 	for _, e := range edits {
 		if e.KeepUntil != 0 || len(e.Broken) > 0 || e.Renews && len(edits) == 1 || u.crowded(e.Key).Load() {
 			return nil, nil
