@@ -192,7 +192,7 @@ func (c *claim) awaitLowerPermits(ctx context.Context, first, second *Member) {
 // lowerPermits counts the permits in one store that have a lower number than the claim's.
 func (c *claim) lowerPermits(ctx context.Context, member *Member) (held, waiting int) {
 	line, _ := member.Conn.Current().Inspector.Inspect(ctx, c.request.Name) // the claim's next request meets any outage
-	turn.MarkHolders(line) // a store may show a hold only once its claim has asked again
+	turn.MarkHolders(line)                                                  // a store may show a hold only once its claim has asked again
 	for _, other := range line {
 		lower := 0 < other.Permits && other.Permits < c.request.Permits
 		if lower && other.Held {
