@@ -3,8 +3,6 @@ package mysqllock
 import (
 	_ "embed"
 	"fmt"
-	"slices"
-	"strings"
 )
 
 //go:embed sql/schema.sql
@@ -33,9 +31,9 @@ const (
 func literal[T string | []byte](value T) string { return fmt.Sprintf("X'%x'", value) }
 
 // asOneStatement spares the packet that would answer each statement of a script. Only MariaDB can do that.
-func (s *store) asOneStatement(parts []string) string {
+func (s *store) asOneStatement(script string) string {
 	if s.preflight.variables().isMariaDB() {
-		parts = slices.Concat([]string{`BEGIN NOT ATOMIC `}, parts, []string{`; END`})
+		return `BEGIN NOT ATOMIC ` + script + `; END`
 	}
-	return strings.Join(parts, "")
+	return script
 }

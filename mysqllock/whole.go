@@ -20,22 +20,25 @@ func (*store) EditsWithCompanions() bool { return false }
 // EditWhole sends one transaction. No statement can wait for less than a second, so each write
 // follows a read that waits for nothing. It lists, by their places, the keys that are as expected.
 func (s *store) EditWhole(ctx context.Context, edits *sqlstore.WholeEdits) (reply leases.Reply, _ error) {
-	parts := []string{`SET ` + onlyOnPrimary + `, autocommit = 0, wait_timeout = 1,
-		@deleted = '', @renewed = '', @present = '', @early = 0; `}
+	script := `SET ` + onlyOnPrimary + `, autocommit = 0, wait_timeout = 1,
+		@deleted = '', @renewed = '', @present = '', @early = 0; `
 	if len(edits.Deletes) > 0 {
-		parts = append(parts, deleteWhole(edits.Deletes))
+		script += deleteWhole(edits.Deletes)
 	}
 	if len(edits.Renewals) > 0 {
-		parts = append(parts, renewWhole(edits))
+		script += renewWhole(edits)
 	}
-	evidence := `'', 0`
 	if len(edits.Creates) > 0 {
-		parts = append(parts, createWhole(edits.Creates, edits.JoinUntil), s.drawSequence(`ROW_COUNT() > 0`))
-		evidence = s.evidence()
+		script += createWhole(edits.Creates, edits.JoinUntil) + s.drawSequence(`ROW_COUNT() > 0`)
 	}
 	end := `SET autocommit = 1, ` + s.poolTimeout()
-	parts = append(parts, end, `; SELECT @deleted, @renewed, @present, @early, LAST_INSERT_ID(), `+serverMicros+`, `, evidence)
-	script := s.asOneStatement(parts)
+	script += end + `; SELECT @deleted, @renewed, @present, @early, LAST_INSERT_ID(), ` + serverMicros + `, `
+	if len(edits.Creates) > 0 {
+		script += s.evidence()
+	} else {
+		script += `'', 0`
+	}
+	script = s.asOneStatement(script)
 	if len(script) >= s.preflight.variables().number("max_allowed_packet") {
 		return reply, errors.ErrUnsupported
 	}
