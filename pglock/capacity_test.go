@@ -1,13 +1,16 @@
 package pglock_test
 
 import (
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/testkit/locktest"
 	"github.com/distlock/distlock/internal/testkit/testserver"
+	"github.com/distlock/distlock/internal/timing"
 )
 
 func TestCapNeverDeadlocksAndWaitersGetTheirTurn(t *testing.T) {
@@ -19,6 +22,27 @@ func TestCapNeverDeadlocksAndWaitersGetTheirTurn(t *testing.T) {
 func TestFleet(t *testing.T) {
 	t.Parallel()
 	locktest.FleetIsServed(t, testserver.PostgresURL(testserver.Postgres(t, "max_connections=100").Address))
+}
+
+func TestSecondConnectionIsMadeOnlyForLastingDemand(t *testing.T) {
+	t.Parallel()
+	server := testserver.Postgres(t)
+	admin := testserver.PostgresPool(t, server)
+	timing.Run(t, "Inspect", func(t *testing.T) {
+		application := rand.Text()
+		locker, link := locktest.OpenLinked(t, testserver.PostgresURL(server.Address)+"&application_name="+application)
+		link.Delay(10 * time.Millisecond)
+		connectionsAfterInspect := func() int { // Inspect sends two requests at once
+			locktest.Succeeds(locker.Inspect(t.Context(), "job"))(t)
+			return int(number(t, admin, "SELECT count(*) FROM pg_stat_activity WHERE application_name = '"+application+"'"))
+		}
+		for range 3 {
+			if connections := connectionsAfterInspect(); connections != 2 { // one of them listens
+				timing.Miss(t, "the Locker has %d connections", connections)
+			}
+		}
+		locktest.Eventually(t, "the pool grows", func() bool { return connectionsAfterInspect() == 3 })
+	})
 }
 
 func TestFullLockTableCostsNoHolderItsLock(t *testing.T) {

@@ -48,6 +48,9 @@ type store struct {
 	pool    *pgxpool.Pool // runs everything but companion locks
 	commits commitWatch
 
+	turn          tasks.Mutex  // held by one of the requests that use the pool
+	waitedForTurn atomic.Int64 // in nanoseconds, since the pool was last full
+
 	ceiling       atomic.Pointer[checkedCeiling] // the latest, or nil once it is out of date
 	currentServer atomic.Int64                   // the start of the server that the latest connection reached, or 0
 	highest       atomic.Int64                   // the highest number that has become a token
@@ -68,7 +71,7 @@ func newConnector(poolConfig *pgxpool.Config, chosen settings, config driver.Con
 func connect(ctx context.Context, poolConfig *pgxpool.Config, chosen settings, config driver.Config) (driver.Driver, error) {
 	s := &store{
 		settings: chosen, config: config, poolConfig: poolConfig, listener: format.NewClaimID()[:12],
-		conns: dialer.New(poolConfig.ConnConfig.DialFunc), commits: commitWatch{probing: tasks.NewMutex()},
+		conns: dialer.New(poolConfig.ConnConfig.DialFunc), commits: commitWatch{probing: tasks.NewMutex()}, turn: tasks.NewMutex(),
 	}
 	s.pinConfig(poolConfig.ConnConfig)
 	if err := s.openPool(); err != nil {

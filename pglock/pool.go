@@ -14,8 +14,12 @@ import (
 	"github.com/distlock/distlock/internal/sqlstore"
 )
 
-// poolSize leaves one of the Locker's connections for LISTEN.
-const poolSize = 2
+const (
+	// poolSize leaves one of the Locker's connections for LISTEN.
+	poolSize = 2
+	// longestWaitForTurn bounds how long requests wait for each other before the pool grows.
+	longestWaitForTurn = 400 * time.Millisecond
+)
 
 func (s *store) openPool() (err error) {
 	config := s.poolConfig.Copy()
@@ -71,9 +75,30 @@ func (s *store) acquire(ctx context.Context) (conn *pgxpool.Conn, err error) {
 	return conn, classify(err)
 }
 
+// awaitTurn makes requests take turns on one connection, until their waits add up to enough to justify a second.
+// A new backend costs the server as much as dozens of edits, and a whole fleet would start them just when it is slow.
+func (s *store) awaitTurn(ctx context.Context) (done func()) {
+	if s.turn.TryLock() {
+		return s.turn.Unlock
+	} else if stat := s.pool.Stat(); stat.TotalConns() == stat.MaxConns() {
+		s.waitedForTurn.Store(0)
+		return func() {}
+	}
+	began, limit := time.Now(), min(s.config.TTL/8, longestWaitForTurn)
+	ctx, cancel := context.WithTimeout(ctx, limit-time.Duration(s.waitedForTurn.Load()))
+	defer cancel()
+	err := s.turn.Lock(ctx)
+	s.waitedForTurn.Add(int64(time.Since(began)))
+	if err != nil {
+		return func() {}
+	}
+	return s.turn.Unlock
+}
+
 // use calls run with a connection of the pool, and classifies the error. If writes is set, the connection first
 // creates what is missing. If its server has become read-only or has lost a table, use tries once more on a new one.
 func (s *store) use(ctx context.Context, writes bool, run func(*pgx.Conn) error) error {
+	defer s.awaitTurn(ctx)()
 	for retried := false; ; retried = true {
 		pooled, err := s.acquire(ctx)
 		if err != nil {
