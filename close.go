@@ -50,14 +50,14 @@ func (l *Locker) close() error {
 	l.waitUpTo(min(l.margin(), holderGrace), func() bool { return !l.awaitsUnlockLocked() })
 	l.waitUpTo(holderGrace-time.Since(began), func() bool { return l.running == 0 })
 	l.endServing()
-	running, released := l.releaseIdle()
-	// A Locker with many locks may use the time that the holders did not need.
-	grace := releaseGrace + min(time.Duration(released)*time.Millisecond, max(holderGrace-time.Since(began), 0))
-	releasing := time.Now()
-	if !l.waitUpTo(grace, func() bool { return len(l.claims) <= running }) {
+	running := l.releaseIdle()
+	// A store that is slow, or has many locks to release, may use the time that the holders did not need.
+	l.waitUpTo(holderGrace-time.Since(began), func() bool { return !l.expectsAnswerLocked() })
+	retrying := time.Now()
+	if !l.waitUpTo(releaseGrace, func() bool { return len(l.claims) <= running }) {
 		l.config.Logger.Warn("distlock: closed before the store confirmed every release; the rest will expire")
 	} else {
-		l.results.AwaitFirstSweep(grace - time.Since(releasing))
+		l.results.AwaitFirstSweep(releaseGrace - time.Since(retrying))
 	}
 	awaitLevel()
 	if running == 0 {
@@ -126,18 +126,27 @@ func (l *Locker) awaitsUnlockLocked() bool {
 	return false
 }
 
+// expectsAnswerLocked reports whether a release is in its first attempt, and no outage is known.
+func (l *Locker) expectsAnswerLocked() bool {
+	for c := range l.claims {
+		if c.state == claimReleased && c.failures == 0 {
+			return l.outage.began.IsZero()
+		}
+	}
+	return false
+}
+
 // releaseIdle releases every hold that no function is running under.
-func (l *Locker) releaseIdle() (running, released int) {
+func (l *Locker) releaseIdle() (running int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	for c := range l.claims {
 		if c.inUseLocked() && !c.lease.inDo {
 			c.lease.moveToLocked(leaseClosed, nil)
 			c.releaseLocked()
-			released++
 		}
 	}
-	return l.running, released
+	return l.running
 }
 
 func (l *Locker) closeDriver() error {

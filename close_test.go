@@ -8,6 +8,7 @@ import (
 
 	"github.com/distlock/distlock"
 	"github.com/distlock/distlock/internal/testkit/locktest"
+	"github.com/distlock/distlock/internal/testkit/simstore"
 )
 
 func TestCloseGivesALeaseFromLockItsNotice(t *testing.T) {
@@ -34,6 +35,30 @@ func TestCloseGivesALeaseFromLockItsNotice(t *testing.T) {
 				must(t, <-closed)
 				equal(t, "closed after", time.Since(began), c.handedOn)
 				expect(t, <-unlocked, c.unlock)
+			})
+		})
+	}
+}
+
+func TestCloseWaitsForAStoreThatIsSlowButNotForOneThatIsDown(t *testing.T) {
+	for name, c := range map[string]struct {
+		fault    fault
+		took     time.Duration
+		released bool
+	}{
+		"slow":   {fault{There: 2 * time.Second}, 2 * time.Second, true},
+		"silent": {simstore.Stall, 4300 * time.Millisecond, false},
+		"down":   {simstore.Outage, 800 * time.Millisecond, false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+				lease, began := locktest.Lock(t, locker, "job"), time.Now()
+				store.Inject(c.fault, "release")
+				context.AfterFunc(lease.Context(), func() { _ = lease.Unlock(lease.Context()) })
+				must(t, locker.Close())
+				equal(t, "closed after", time.Since(began), c.took)
+				_, err := store.open(t).Mutex("job").TryLock(t.Context())
+				equal(t, "the lock is free", err == nil, c.released)
 			})
 		})
 	}
