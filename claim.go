@@ -83,7 +83,6 @@ type pollAnswer struct {
 	err        error
 	at         time.Time
 	took       time.Duration
-	slow       bool // the Try took half of its timeout or more
 	timedOut   bool // the Try's context ended
 	callerGone bool // the waiter's context ended
 }
@@ -95,13 +94,13 @@ func (c *claim) poll(ctx context.Context, wait bool) pollAnswer {
 		return pollAnswer{err: err, at: time.Now(), callerGone: ctx.Err() != nil}
 	}
 	defer l.gate.leave()
-	began, timeout := time.Now(), l.config.Timeout
-	bounded, cancel := context.WithTimeout(ctx, timeout)
+	began := time.Now()
+	bounded, cancel := context.WithTimeout(ctx, l.config.Timeout)
 	defer cancel()
 	status, err := c.try(bounded, cancel, wait)
 	now := time.Now()
 	return pollAnswer{
-		status: status, err: err, at: now, took: now.Sub(began), slow: now.Sub(began) >= timeout/2,
+		status: status, err: err, at: now, took: now.Sub(began),
 		timedOut: bounded.Err() != nil || errors.Is(err, context.DeadlineExceeded), callerGone: tasks.Ended(ctx),
 	}
 }
@@ -333,6 +332,7 @@ func (c *claim) sendRelease(ctx context.Context, timeout time.Duration) {
 
 	l.mu.Lock()
 	defer l.mu.Unlock()
+	l.signalCloseLocked()
 	if c.blocksQueue {
 		c.blocksQueue = false
 		c.queue.blockers--

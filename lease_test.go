@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"testing"
 	"time"
 
@@ -82,6 +83,23 @@ func TestSlowStoreGetsARenewalTwiceOnlyWhenTimeIsShort(t *testing.T) {
 		store.Heal()
 		locktest.Lasts(t, lease, ttl)
 	})
+}
+
+func TestPermitsLeaveASlowStoreRoomForRenewals(t *testing.T) {
+	for answer, pause := range map[time.Duration]time.Duration{
+		ttl / 50: 0, ttl/50 + 100*time.Millisecond: 400 * time.Millisecond, 2 * time.Second: time.Second,
+	} {
+		simulate(t, func(t *testing.T, store *simulation, locker *distlock.Locker) {
+			store.Inject(fault{There: answer}, "try")
+			var entering sync.WaitGroup
+			began := time.Now()
+			for range 3 {
+				entering.Go(func() { locktest.Succeeds(locker.Semaphore("job", 3).Lock(t.Context()))(t) })
+			}
+			entering.Wait()
+			equal(t, "three grants took", time.Since(began), 3*answer+2*pause)
+		})
+	}
 }
 
 func TestManyHoldsShareTheirRenewals(t *testing.T) {
@@ -262,6 +280,7 @@ func TestCloseIsPromptInAnOutage(t *testing.T) {
 		locktest.Lock(t, locker, "held")
 		store.Inject(simstore.Stall)
 		front, behind := queue(t.Context(), locker, "job"), queue(t.Context(), locker, "job")
+		elapse(5 * time.Second) // until a request has timed out, the store may only be slow
 		began := time.Now()
 		must(t, locker.Close())
 		if took := time.Since(began); took > time.Second {

@@ -98,7 +98,7 @@ func TestLongQueueForPermitsIsNoOutage(t *testing.T) {
 		}
 		_, err := semaphore.TryLock(t.Context())
 		expect(t, err, distlock.ErrLocked, distlock.ErrUnavailable)
-		elapse(time.Minute)
+		elapse(2 * time.Minute)
 
 		queueOn(t.Context(), semaphore.Lock)
 		locktest.Granted(t, queueOn(t.Context(), semaphore.TryLock), 3*time.Second)

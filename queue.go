@@ -52,6 +52,8 @@ type queue struct {
 	// reason is the latest reason for waiting: ErrLocked, ErrCapacity or an outage.
 	// It is nil until the store has answered.
 	reason error
+	// pausedUntil delays the next claim after a shared grant that was slow.
+	pausedUntil time.Time
 }
 
 // A waiter is one call of Lock or TryLock in a queue.
@@ -141,6 +143,8 @@ func (q *queue) nextPollLocked(w *waiter) (*claim, <-chan time.Time) {
 	switch {
 	case q.frontLocked() != w || q.heldLocked() || q.blockers > 0:
 		return nil, nil
+	case q.claim == nil && q.mode.Shared && q.tries == 0 && time.Now().Before(q.pausedUntil):
+		return nil, time.After(time.Until(q.pausedUntil))
 	case q.claim == nil:
 		q.claim = newClaimLocked(q)
 	case q.claim.label != w.lease.mutex.label: // the store would show the label of a waiter that has left
@@ -159,14 +163,15 @@ func (q *queue) applyLocked(w *waiter, answer pollAnswer) {
 	w.polling, c.interrupt = false, nil
 	w.unblockLocked()
 	c.due = now // unless the answer says otherwise
-	if !l.closing && (err == nil || !answer.callerGone || answer.slow) {
+	slow := answer.took >= l.config.Timeout/2
+	if !l.closing && (err == nil || !answer.callerGone || slow) {
 		l.outage.noteLocked(&c.failing, err, answer.timedOut)
 	}
 	switch {
 	case l.closing:
 		q.dequeueLocked(w, ErrClosed)
 	case err != nil && answer.callerGone:
-		if answer.slow {
+		if slow {
 			q.reason = errNoAnswer // whatever the store said before
 		}
 	case errors.Is(err, ErrCapacity):
@@ -187,8 +192,15 @@ func (q *queue) applyLocked(w *waiter, answer pollAnswer) {
 	default:
 		c.holdLocked(now, status)
 		l.scheduler.noteAnswerLocked(answer.took)
+		q.pausedUntil = now.Add(pauseAfterGrant(answer.took, l.config.TTL))
 		q.grantLocked(now)
 	}
+}
+
+// pauseAfterGrant leaves a slow store room for renewals. Shared claims do not wait for a release,
+// so a fleet's waiters would otherwise keep the store's own queue full until all of them hold.
+func pauseAfterGrant(took, ttl time.Duration) time.Duration {
+	return min(4*max(took-ttl/50, 0), time.Second)
 }
 
 // backOffLocked plans the next poll after an outage. A first failure is often a
